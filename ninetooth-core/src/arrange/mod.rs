@@ -1,0 +1,238 @@
+//! Arrangements: tensors seen as nested levels, with a map back to the source.
+//!
+//! Each dimension of each level has a position symbol. The source coordinates, and the conditions
+//! under which a position exists, are expressions in those symbols. An operation makes new
+//! dimensions and substitutes, for each old symbol, its value in the new ones. Cutting 10 elements
+//! into tiles of 4 leaves levels `[3]` and `[4]`, the coordinate `4 p + q`, and the condition
+//! `4 p + q < 10`.
+
+mod indirect;
+mod operations;
+mod requirement;
+
+pub use operations::{Tiling, complete_shape};
+pub use requirement::Requirement;
+
+use crate::symbolic::{Expr, Symbol, Var};
+use crate::{Result, ensure, error, limits};
+
+#[derive(Clone, Debug)]
+pub struct Arrangement {
+    pub tensor: usize,
+    /// Outermost first.
+    pub levels: Vec<Vec<Dimension>>,
+    /// The level that operations act on.
+    pub depth: usize,
+    pub coordinates: Vec<Expr>,
+    /// In the order in which they arose, so those nearest the source come first.
+    pub conditions: Vec<Condition>,
+    /// Table entries that the expressions name, and that a program must load.
+    pub lookups: Vec<Lookup>,
+    /// What must hold for no two positions to share an element.
+    pub hazards: Vec<Hazard>,
+    /// What the last operation needs of the sizes. The tracer takes these.
+    pub requirements: Vec<Requirement>,
+    symbols: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Dimension {
+    var: Var,
+    /// May depend on loaded values.
+    pub extent: Expr,
+    /// A bound on the extent that the host knows, and usually the extent itself.
+    pub capacity: Expr,
+}
+
+#[derive(Clone, Debug)]
+pub enum Condition {
+    /// The position exists only where this is at least 0.
+    Exists(Expr),
+    /// Unless all of these are at least 0, the position is padding: it exists, whatever the earlier
+    /// conditions say, and holds `fill`.
+    Inside { tests: Vec<Expr>, fill: f64 },
+}
+
+/// One entry of an integer tensor, limited to `lower..=upper`. A missing entry is `lower`.
+#[derive(Clone, Debug)]
+pub struct Lookup {
+    pub var: Var,
+    /// Has no levels, and is written in the symbols of the arrangement that reads it.
+    pub table: Arrangement,
+    pub lower: Expr,
+    pub upper: Expr,
+}
+
+#[derive(Clone, Debug)]
+pub enum Hazard {
+    Expanded,
+    /// Windows overlap unless this is at least 0.
+    Windows(Expr),
+}
+
+impl Dimension {
+    pub fn var(&self) -> Var {
+        self.var
+    }
+
+    /// Has no tight upper bound, so that a condition depends on an index or not by its form alone.
+    fn position(&self) -> Expr {
+        Expr::index(self.var, limits::SIZE)
+    }
+}
+
+impl Arrangement {
+    /// A whole tensor, as one level.
+    pub fn new(tensor: usize, shape: &[Expr]) -> Arrangement {
+        let (levels, coordinates, conditions, lookups, hazards, requirements) = Default::default();
+        let mut whole = Arrangement {
+            tensor,
+            levels,
+            depth: 0,
+            coordinates,
+            conditions,
+            lookups,
+            hazards,
+            requirements,
+            symbols: 0,
+        };
+        let level: Vec<_> = shape.iter().map(|extent| whole.fixed(extent.clone())).collect();
+        whole.coordinates = level.iter().map(Dimension::position).collect();
+        whole.levels.push(level);
+        whole
+    }
+
+    /// The level that operations act on.
+    pub fn level(&self) -> Result<&Vec<Dimension>> {
+        self.levels.get(self.depth).ok_or_else(|| {
+            error!(
+                Kernel,
+                "this view has no level left: `tile` adds one, `apply` and `at` take one"
+            )
+        })
+    }
+
+    /// The capacities of that level.
+    pub fn shape(&self) -> Result<Vec<Expr>> {
+        Ok(self.level()?.iter().map(|dimension| dimension.capacity.clone()).collect())
+    }
+
+    /// Resolves a dimension number of that level.
+    pub fn axis(&self, dim: i64) -> Result<usize> {
+        resolve_axis(dim, self.level()?.len())
+    }
+
+    /// Takes the outermost level away, at one index for each of its dimensions.
+    pub fn choose(&mut self, indices: &[Expr]) {
+        let level = self.levels.remove(0);
+        let mut chosen = Vec::new();
+        for (dimension, index) in level.iter().zip(indices) {
+            self.exists_if(index.clone());
+            self.exists_if(&dimension.extent - index - 1);
+            // Far-flung indices do not exist, and must not widen the addresses of those that do.
+            chosen.push(
+                match index.mentions(|var| matches!(var, Var::Counter(_) | Var::Value(_))) {
+                    true => index.bounded(0, &dimension.capacity - 1),
+                    false => index.clone(),
+                },
+            );
+        }
+        self.replace(&level, &chosen);
+    }
+
+    /// All that must hold for a position to stand for an element.
+    pub fn guards(&self) -> Vec<Expr> {
+        self.conditions.iter().flat_map(Condition::tests).cloned().collect()
+    }
+
+    /// Substitutes in every expression.
+    pub fn substitute(&mut self, replace: &impl Fn(&Symbol) -> Option<Expr>) {
+        let tests = self.conditions.iter_mut().flat_map(|condition| match condition {
+            Condition::Exists(test) => std::slice::from_mut(test),
+            Condition::Inside { tests, .. } => tests,
+        });
+        let extents = self.levels.iter_mut().flatten().map(|dimension| &mut dimension.extent);
+        for expr in self.coordinates.iter_mut().chain(tests).chain(extents) {
+            *expr = expr.substitute(replace);
+        }
+        self.lookups.iter_mut().for_each(|lookup| lookup.table.substitute(replace));
+    }
+
+    /// Whether any coordinate or condition names such a variable.
+    pub fn mentions(&self, test: impl Fn(Var) -> bool) -> bool {
+        self.exprs().any(|expr| expr.mentions(&test))
+    }
+
+    /// Refuses an arrangement that has grown past the stated limits.
+    pub fn check_limits(&self) -> Result<()> {
+        use limits::{EXPRESSION, LEVELS, RANK};
+        ensure!(self.levels.len() <= LEVELS, Kernel, "a view may have at most {LEVELS} levels");
+        let rank = self.levels.iter().map(Vec::len).max().unwrap_or(0);
+        ensure!(rank <= RANK, Kernel, "a level may have at most {RANK} dimensions, not {rank}");
+        let extents = self.levels.iter().flatten().map(|dimension| &dimension.extent);
+        let size: usize = self.exprs().chain(extents).map(Expr::size).sum();
+        ensure!(size <= EXPRESSION, Kernel, "the view's index map has over {EXPRESSION} terms");
+        Ok(())
+    }
+
+    fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        self.coordinates.iter().chain(self.conditions.iter().flat_map(Condition::tests))
+    }
+
+    fn fresh(&mut self) -> usize {
+        self.symbols += 1;
+        self.symbols - 1
+    }
+
+    fn dimension(&mut self, extent: Expr, capacity: Expr) -> Dimension {
+        Dimension { var: Var::Position(self.fresh()), extent, capacity }
+    }
+
+    fn fixed(&mut self, extent: Expr) -> Dimension {
+        self.dimension(extent.clone(), extent)
+    }
+
+    fn exists_if(&mut self, test: Expr) {
+        if !test.is_non_negative() {
+            self.conditions.push(Condition::Exists(test));
+        }
+    }
+
+    /// Gives old dimensions their indices in terms of new ones.
+    fn replace(&mut self, old: &[Dimension], indices: &[Expr]) {
+        self.substitute(&|symbol| {
+            let axis = old.iter().position(|dimension| dimension.var == symbol.var)?;
+            Some(indices[axis].clone())
+        });
+    }
+
+    /// Puts new dimensions in the place of one, whose index is given in their terms.
+    fn splice(&mut self, axis: usize, new: Vec<Dimension>, index: Expr) {
+        let old: Vec<_> = self.levels[self.depth].splice(axis..=axis, new).collect();
+        self.replace(&old, &[index]);
+    }
+}
+
+impl Condition {
+    pub fn tests(&self) -> &[Expr] {
+        match self {
+            Condition::Exists(test) => std::slice::from_ref(test),
+            Condition::Inside { tests, .. } => tests,
+        }
+    }
+}
+
+/// The axis that a dimension number names, where negative ones count from the end.
+pub fn resolve_axis(dim: i64, rank: usize) -> Result<usize> {
+    let axis = if dim < 0 { dim + rank as i64 } else { dim };
+    let found = usize::try_from(axis).ok().filter(|&axis| axis < rank);
+    found.ok_or_else(|| error!(Shape, "there is no dimension {dim} in a shape of rank {rank}"))
+}
+
+/// The axes that an order of all dimensions names.
+pub fn resolve_permutation(dims: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let axes: Vec<_> = dims.iter().map(|&dim| resolve_axis(dim, rank)).collect::<Result<_>>()?;
+    let complete = axes.len() == rank && (0..rank).all(|axis| axes.contains(&axis));
+    ensure!(complete, Shape, "{dims:?} is not an order of {rank} dimensions");
+    Ok(axes)
+}

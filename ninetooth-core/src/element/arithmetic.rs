@@ -1,0 +1,221 @@
+//! What each operator computes on the host: one table for constant folding and for the CPU.
+//!
+//! [`dispatch`] hands a typed closure to an [`Executor`], which may call it once or compile it into
+//! a vector loop. It covers what the `promote` pass leaves: arithmetic on 32 and 64 bits, and
+//! narrower types only in conversions. A `bool` is a byte that is 0 or 1.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use super::DType::{self, *};
+use super::Element;
+use super::Operator::{self, *};
+
+pub trait Lane: Element + Pod {}
+
+impl<T: Element + Pod> Lane for T {}
+
+pub trait Executor: Sized {
+    type Output;
+
+    fn ternary<A: Lane, B: Lane, C: Lane, R: Lane>(
+        self,
+        f: impl Fn(A, B, C) -> R + Copy + Send + Sync + 'static,
+    ) -> Self::Output;
+
+    fn binary<A: Lane, R: Lane>(
+        self,
+        f: impl Fn(A, A) -> R + Copy + Send + Sync + 'static,
+    ) -> Self::Output;
+
+    fn unary<A: Lane, R: Lane>(
+        self,
+        f: impl Fn(A) -> R + Copy + Send + Sync + 'static,
+    ) -> Self::Output;
+}
+
+/// The result of an exact operator on constants, given as bits. `dtype` is the last operand's.
+pub fn fold(operator: Operator, dtype: DType, operands: &[u64]) -> Option<u64> {
+    match operator {
+        Convert(to) if dtype.is_float() => Some(to.encode(dtype.decode(operands[0]))),
+        Convert(to) => Some(to.encode_integer(dtype.decode_integer(operands[0]))),
+        Add | Min | Max if dtype != dtype.promoted() => {
+            let (wide, [a, b]) = (dtype.promoted(), [operands[0], operands[1]]);
+            let widened = [fold(Convert(wide), dtype, &[a])?, fold(Convert(wide), dtype, &[b])?];
+            fold(Convert(dtype), wide, &[fold(operator, wide, &widened)?])
+        }
+        _ if operator.is_exact() => dispatch(operator, dtype, Once(operands)),
+        _ => None,
+    }
+}
+
+struct Once<'a>(&'a [u64]);
+
+impl Executor for Once<'_> {
+    type Output = u64;
+
+    fn ternary<A: Lane, B: Lane, C: Lane, R: Lane>(self, f: impl Fn(A, B, C) -> R) -> u64 {
+        f(A::from_raw(self.0[0]), B::from_raw(self.0[1]), C::from_raw(self.0[2])).to_raw()
+    }
+
+    fn binary<A: Lane, R: Lane>(self, f: impl Fn(A, A) -> R) -> u64 {
+        f(A::from_raw(self.0[0]), A::from_raw(self.0[1])).to_raw()
+    }
+
+    fn unary<A: Lane, R: Lane>(self, f: impl Fn(A) -> R) -> u64 {
+        f(A::from_raw(self.0[0])).to_raw()
+    }
+}
+
+/// The operators that integers and floats spell alike.
+macro_rules! ordered {
+    ($type:ty, $operator:expr, $on:expr) => {
+        match $operator {
+            Less => $on.binary(|a: $type, b| u8::from(a < b)),
+            LessEqual => $on.binary(|a: $type, b| u8::from(a <= b)),
+            Equal => $on.binary(|a: $type, b| u8::from(a == b)),
+            _ => return None,
+        }
+    };
+}
+
+macro_rules! integer {
+    ($type:ty, $operator:expr, $on:expr, $abs:expr) => {
+        match $operator {
+            Add => $on.binary(<$type>::wrapping_add),
+            Sub => $on.binary(<$type>::wrapping_sub),
+            Mul => $on.binary(<$type>::wrapping_mul),
+            Div => $on.binary(|a: $type, b| if b == 0 { 0 } else { a.wrapping_div(b) }),
+            Rem => $on.binary(|a: $type, b| if b == 0 { a } else { a.wrapping_rem(b) }),
+            Min => $on.binary(<$type>::min),
+            Max => $on.binary(<$type>::max),
+            Neg => $on.unary(<$type>::wrapping_neg),
+            Abs => $on.unary($abs),
+            And => $on.binary(|a: $type, b| a & b),
+            Or => $on.binary(|a: $type, b| a | b),
+            Xor => $on.binary(|a: $type, b| a ^ b),
+            Not => $on.unary(|a: $type| !a),
+            Shl => $on.binary(|a: $type, b| a.wrapping_shl(b as u32)),
+            Shr => $on.binary(|a: $type, b| a.wrapping_shr(b as u32)),
+            Convert(F32) => $on.unary(|a: $type| a as f32),
+            Convert(F64) => $on.unary(|a: $type| a as f64),
+            Convert(to) => return wrap!($type, to, $on),
+            other => ordered!($type, other, $on),
+        }
+    };
+}
+
+macro_rules! wrap {
+    ($type:ty, $to:expr, $on:expr) => {
+        match $to {
+            I8 | U8 => Some($on.unary(|a: $type| a as u8)),
+            I16 | U16 => Some($on.unary(|a: $type| a as u16)),
+            I32 | U32 => Some($on.unary(|a: $type| a as u32)),
+            I64 | U64 => Some($on.unary(|a: $type| a as u64)),
+            _ => None,
+        }
+    };
+}
+
+macro_rules! float {
+    ($type:ty, $operator:expr, $on:expr) => {
+        match $operator {
+            Add => $on.binary(|a: $type, b| a + b),
+            Sub => $on.binary(|a: $type, b| a - b),
+            Mul => $on.binary(|a: $type, b| a * b),
+            Div => $on.binary(|a: $type, b| a / b),
+            Rem => $on.binary(|a: $type, b| a % b),
+            Min => $on.binary(|a: $type, b: $type| {
+                if a.is_nan() | (a < b) | ((a == b) & a.is_sign_negative()) { a } else { b }
+            }),
+            Max => $on.binary(|a: $type, b: $type| {
+                if a.is_nan() | (a > b) | ((a == b) & a.is_sign_positive()) { a } else { b }
+            }),
+            Neg => $on.unary(|a: $type| -a),
+            Abs => $on.unary(<$type>::abs),
+            Fma => $on.ternary(<$type>::mul_add),
+            Floor => $on.unary(<$type>::floor),
+            Ceil => $on.unary(<$type>::ceil),
+            Trunc => $on.unary(<$type>::trunc),
+            Round => $on.unary(<$type>::round_ties_even),
+            Sqrt => $on.unary(<$type>::sqrt),
+            RoughRecip => $on.unary(<$type>::recip),
+            Rsqrt => $on.unary(|a: $type| a.sqrt().recip()),
+            Exp => $on.unary(<$type>::exp),
+            Log => $on.unary(<$type>::ln),
+            Log2 => $on.unary(<$type>::log2),
+            Pow => $on.binary(<$type>::powf),
+            Sin => $on.unary(<$type>::sin),
+            Cos => $on.unary(<$type>::cos),
+            Convert(I32) => $on.unary(|a: $type| a.round_ties_even() as i32),
+            Convert(U32) => $on.unary(|a: $type| a.round_ties_even() as u32),
+            Convert(I64) => $on.unary(|a: $type| a.round_ties_even() as i64),
+            Convert(U64) => $on.unary(|a: $type| a.round_ties_even() as u64),
+            other => ordered!($type, other, $on),
+        }
+    };
+}
+
+/// Gives the operator's function to `on`. `dtype` is the last operand's.
+pub fn dispatch<E: Executor>(operator: Operator, dtype: DType, on: E) -> Option<E::Output> {
+    fn bitwise<T: Lane, E: Executor>(operator: Operator, on: E) -> E::Output {
+        match operator {
+            Select => on.ternary(|condition: u8, a: T, b: T| if condition != 0 { a } else { b }),
+            _ => on.unary(|a: T| a),
+        }
+    }
+
+    Some(match (operator, dtype) {
+        (Select | Bitcast(_), _) => match dtype.size() {
+            1 => bitwise::<u8, E>(operator, on),
+            2 => bitwise::<u16, E>(operator, on),
+            4 => bitwise::<u32, E>(operator, on),
+            _ => bitwise::<u64, E>(operator, on),
+        },
+        (And, Bool) => on.binary(|a: u8, b| a & b),
+        (Or, Bool) => on.binary(|a: u8, b| a | b),
+        (Xor, Bool) => on.binary(|a: u8, b| a ^ b),
+        (Not, Bool) => on.unary(|a: u8| a ^ 1),
+        (Convert(to), I8) => return wrap!(i8, to, on),
+        (Convert(to), U8) => return wrap!(u8, to, on),
+        (Convert(to), I16) => return wrap!(i16, to, on),
+        (Convert(to), U16) => return wrap!(u16, to, on),
+        (Convert(F32), F16) => on.unary(f16::to_f32),
+        (Convert(F32), BF16) => on.unary(|a: u16| u32::from(a) << 16),
+        (Convert(F32), F64) => on.unary(|a: f64| a as f32),
+        (Convert(F16), F32) => on.unary(f16::from_f32),
+        (Convert(BF16), F32) => on.unary(bf16::from_f32),
+        (Convert(F64), F32) => on.unary(|a: f32| f64::from(a)),
+        (Exp2, F32) => on.unary(exp2),
+        (Exp2, F64) => on.unary(f64::exp2),
+        (Tanh, F64) => on.unary(f64::tanh),
+        (Erf, F64) => on.unary(libm::erf),
+        (Erfc, F64) => on.unary(libm::erfc),
+        (_, I32) => integer!(i32, operator, on, i32::wrapping_abs),
+        (_, I64) => integer!(i64, operator, on, i64::wrapping_abs),
+        (_, U32) => integer!(u32, operator, on, |a: u32| a),
+        (_, U64) => integer!(u64, operator, on, |a: u64| a),
+        (_, F32) => float!(f32, operator, on),
+        (_, F64) => float!(f64, operator, on),
+        _ => return None,
+    })
+}
+
+/// `2^x` without branches or calls, so that it vectorises. Subnormal results flush, as on the GPU.
+#[inline(always)]
+fn exp2(x: f32) -> f32 {
+    /// Adding this rounds to an integer, and leaves it in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    /// A Chebyshev fit of `(2^r - 1) / r` on `[-1/2, 1/2]`, highest power first.
+    const FIT: [f32; 6] = [1.5453163e-4, 1.3390863e-3, 9.618083e-3, 5.550357e-2, 0.2402265, LN_2];
+    use std::f32::consts::LN_2;
+
+    let shifted = x.clamp(-127.0, 129.0) + ROUNDER;
+    let rest = x.clamp(-127.0, 129.0) - (shifted - ROUNDER);
+    let fraction = FIT[1..].iter().fold(FIT[0], |sum, c| sum * rest + c) * rest + 1.0;
+    // In two steps, since 2^128 is no f32 but some of its multiples by `fraction` are.
+    let whole = (shifted.to_bits() as i32).wrapping_sub(ROUNDER.to_bits() as i32);
+    let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) as u32) << 23);
+    let value = fraction * power(whole >> 1) * power(whole.wrapping_sub(whole >> 1));
+    if x < -126.0 { 0.0 } else { value }
+}

@@ -1,0 +1,104 @@
+//! The element-wise operations of the tile IR.
+
+use super::DType;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operator {
+    Add,
+    Sub,
+    Mul,
+    /// Integers truncate, and `x / 0` is 0.
+    Div,
+    /// Has the sign of the numerator. For integers, `x % 0` is `x`.
+    Rem,
+    /// Passes NaN on, and takes -0 as less than 0.
+    Min,
+    Max,
+    Neg,
+    Abs,
+    Fma,
+    And,
+    Or,
+    Xor,
+    Not,
+    /// The amount wraps at the type's width.
+    Shl,
+    Shr,
+    Less,
+    LessEqual,
+    Equal,
+    /// The second operand where the first is true, else the third.
+    Select,
+    /// Rounds to nearest even. A float saturates into an integer, NaN as 0; an integer wraps.
+    Convert(DType),
+    Bitcast(DType),
+    Floor,
+    Ceil,
+    Trunc,
+    /// Ties to even.
+    Round,
+    Sqrt,
+    /// `1 / x` to 1 ulp, flushing subnormal numbers. Only expansions of other functions use it.
+    RoughRecip,
+    Rsqrt,
+    Exp,
+    Exp2,
+    Log,
+    Log2,
+    Pow,
+    Sin,
+    Cos,
+    Tanh,
+    Erf,
+    Erfc,
+    Sigmoid,
+}
+
+use Operator::*;
+
+impl Operator {
+    /// The type of the result, or `None` if the operands do not suit the operator.
+    pub fn result(self, operands: &[DType]) -> Option<DType> {
+        let (&last, others) = operands.split_last()?;
+        let (arity, suits) = match self {
+            Select => return (others == [DType::Bool, last]).then_some(last),
+            Convert(to) => return others.is_empty().then_some(to),
+            Bitcast(to) => {
+                let numbers = to != DType::Bool && last != DType::Bool;
+                return (others.is_empty() && numbers && to.size() == last.size()).then_some(to);
+            }
+            Equal => (2, true),
+            Add | Sub | Mul | Div | Rem | Min | Max | Less | LessEqual => (2, last != DType::Bool),
+            Neg | Abs => (1, last != DType::Bool),
+            And | Or | Xor => (2, !last.is_float()),
+            Not => (1, !last.is_float()),
+            Shl | Shr => (2, last.is_integer()),
+            Fma => (3, last.is_float()),
+            Pow => (2, last.is_float()),
+            _ => (1, last.is_float()),
+        };
+        let result = if matches!(self, Less | LessEqual | Equal) { DType::Bool } else { last };
+        let alike = others.iter().all(|&other| other == last);
+        (suits && alike && operands.len() == arity).then_some(result)
+    }
+
+    /// Whether every device gives the same bits, NaN payloads aside.
+    pub fn is_exact(self) -> bool {
+        !matches!(
+            self,
+            RoughRecip
+                | Rsqrt
+                | Exp
+                | Exp2
+                | Log
+                | Log2
+                | Pow
+                | Sin
+                | Cos
+                | Tanh
+                | Erf
+                | Erfc
+                | Sigmoid
+        )
+    }
+}

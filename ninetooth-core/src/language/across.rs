@@ -1,0 +1,206 @@
+//! Reductions, scans and sorts: the operations that run along a dimension of a tile.
+
+use super::{State, Tile, arange, scalar, select};
+use crate::arrange::resolve_axis;
+use crate::element::{Element, Float, Number, Operator};
+use crate::tile::{Op, TileType};
+use crate::trace::{self, Masked, with};
+
+/// Reduces a tile, or a tuple of tiles, along a dimension, which keeps a size of 1.
+///
+/// `combine` works on scalars, and must be associative and commutative. Missing lanes count as
+/// `identity`, which is also the result where no lane exists.
+#[track_caller]
+pub fn reduce<S: State>(tiles: S, dim: isize, identity: S, combine: impl FnOnce(S, S) -> S) -> S {
+    across(tiles, dim, identity, combine, false)
+}
+
+/// The inclusive running combination of a tile, or a tuple of tiles, along a dimension.
+///
+/// `combine` gets the earlier scalars first, and must be associative. Missing lanes count as
+/// `identity`, and stay missing.
+#[track_caller]
+pub fn scan<S: State>(tiles: S, dim: isize, identity: S, combine: impl FnOnce(S, S) -> S) -> S {
+    across(tiles, dim, identity, combine, true)
+}
+
+#[track_caller]
+fn across<S: State>(
+    tiles: S,
+    dim: isize,
+    identity: S,
+    combine: impl FnOnce(S, S) -> S,
+    scans: bool,
+) -> S {
+    let (tiles, identity) = (tiles.handles(), identity.handles());
+    let combine = trace::combine(&tiles, |scalars| {
+        let mut scalars = scalars.into_iter();
+        combine(S::take(&mut scalars), S::take(&mut scalars)).handles()
+    });
+    S::from_handles(with(|tracer| {
+        let (tiles, identity) = (tracer.tiles(&tiles)?, tracer.tiles(&identity)?);
+        let mut shape =
+            tracer.common_shape(tiles.iter().chain(&identity).map(|tile| tile.value))?;
+        let axis = resolve_axis(dim as i64, shape.len())?;
+        let values: Vec<_> =
+            tiles.iter().map(|tile| tracer.builder.broadcast(tile.value, &shape)).collect();
+        let whole = tracer.masked(values[0], tiles.into_iter().flat_map(|tile| tile.conditions));
+        let (along, others) = tracer.split_conditions(&whole, axis);
+        let filled =
+            values.iter().zip(&identity).map(|(&v, unit)| tracer.fill(v, &along, unit.value));
+        let inputs: Vec<_> = filled.collect();
+        let (op, conditions) = if scans {
+            (Op::Scan { axis, inputs, combine }, whole.conditions)
+        } else {
+            shape[axis] = 1.into();
+            (Op::Reduce { axis, inputs, combine }, others)
+        };
+        let types: Vec<_> =
+            values.iter().map(|&v| TileType::new(tracer.builder.dtype(v), &shape)).collect();
+        let results = tracer.builder.push(op, &types).into_iter();
+        Ok(tracer.add_tiles(results.map(|value| Masked { value, conditions: conditions.clone() })))
+    }))
+}
+
+/// Each reduction leaves its dimension with a size of 1, so that the result broadcasts back.
+impl<T: Element> Tile<T> {
+    /// The sum of the lanes that exist, accumulated in `T::Acc`.
+    #[track_caller]
+    pub fn sum(self, dim: isize) -> Tile<T::Acc> {
+        reduce(self.to(), dim, scalar(T::Acc::from_raw(0)), |a, b| a + b)
+    }
+
+    /// The running sum of the lanes that exist, accumulated in `T::Acc`.
+    #[track_caller]
+    pub fn cumsum(self, dim: isize) -> Tile<T::Acc> {
+        scan(self.to(), dim, scalar(T::Acc::from_raw(0)), |a, b| a + b)
+    }
+
+    /// The number of lanes that exist.
+    #[track_caller]
+    pub fn count(self, dim: isize) -> Tile<i32> {
+        self.like(scalar(1i32)).sum(dim)
+    }
+
+    /// `values`, with the shape and conditions of this tile.
+    #[track_caller]
+    fn like<U: Element>(self, values: Tile<U>) -> Tile<U> {
+        Tile::make(|tracer| {
+            let tile = tracer.tile(self.handle)?;
+            let values = tracer
+                .broadcast(&tracer.tile(values.handle)?, &tracer.builder.shape(tile.value))?;
+            Ok(Masked { value: values.value, ..tile })
+        })
+    }
+
+    /// Each lane's index along a dimension.
+    #[track_caller]
+    fn indices(self, dim: isize) -> Tile<i32> {
+        let behind = resolve_axis(dim as i64, self.rank()).map_or(0, |axis| self.rank() - 1 - axis);
+        let mut indices = arange(self.size(dim)).wrap();
+        for _ in 0..behind {
+            indices = indices.unsqueeze(-1);
+        }
+        self.like(indices)
+    }
+}
+
+impl<T: Float> Tile<T> {
+    /// The mean of the lanes that exist: NaN, if none does.
+    #[track_caller]
+    pub fn mean(self, dim: isize) -> Tile<T::Acc> {
+        self.sum(dim) / self.count(dim).to::<T::Acc>()
+    }
+}
+
+impl<T: Number> Tile<T> {
+    /// The largest lane that exists, or NaN if any is NaN. With none, the least value of `T`.
+    #[track_caller]
+    pub fn amax(self, dim: isize) -> Self {
+        let least = scalar(T::from_f64(f64::NEG_INFINITY));
+        reduce(self.to::<T::Acc>(), dim, least.to(), |a, b| a.max(b)).to()
+    }
+
+    /// The smallest lane that exists, or NaN if any is NaN. With none, the greatest value of `T`.
+    #[track_caller]
+    pub fn amin(self, dim: isize) -> Self {
+        let greatest = scalar(T::from_f64(f64::INFINITY));
+        reduce(self.to::<T::Acc>(), dim, greatest.to(), |a, b| a.min(b)).to()
+    }
+
+    /// The index of the first largest lane, or of the first NaN. With no lane, -1.
+    #[track_caller]
+    pub fn argmax(self, dim: isize) -> Tile<i64> {
+        self.first_best(dim, f64::NEG_INFINITY, Tile::gt)
+    }
+
+    /// The index of the first smallest lane, or of the first NaN. With no lane, -1.
+    #[track_caller]
+    pub fn argmin(self, dim: isize) -> Tile<i64> {
+        self.first_best(dim, f64::INFINITY, Tile::lt)
+    }
+
+    #[track_caller]
+    fn first_best(
+        self,
+        dim: isize,
+        worst: f64,
+        beats: fn(Tile<T::Acc>, Tile<T::Acc>) -> Tile<bool>,
+    ) -> Tile<i64> {
+        // As an unsigned index, -1 loses every tie.
+        let none = (scalar(T::Acc::from_f64(worst)), scalar(u32::MAX));
+        let pairs = (self.to(), self.indices(dim).wrap());
+        let (_, index) = reduce(pairs, dim, none, |(a, i), (b, j)| {
+            let (wins, loses) = (beats(a, b) | a.ne(a) & b.eq(b), beats(b, a) | b.ne(b) & a.eq(a));
+            select(wins | !loses & i.lt(j), (a, i), (b, j))
+        });
+        index.wrap::<i32>().to()
+    }
+
+    /// The lanes that exist in rising order, then NaN, then the missing lanes.
+    #[track_caller]
+    pub fn sort(self, dim: isize) -> Self {
+        self.take(dim, self.argsort(dim))
+    }
+
+    /// The indices that [`sort`](Self::sort) takes. Equal lanes keep their order.
+    #[track_caller]
+    pub fn argsort(self, dim: isize) -> Tile<i64> {
+        let (order, index) = (self.order().or(0), self.indices(dim).or(0).wrap::<u64>());
+        // A tile has under 2^31 lanes, so a 32-bit key and its index make one word.
+        let words =
+            if T::DTYPE.size() <= 4 { vec![order >> 32 << 31 | index] } else { vec![order, index] };
+        let sorted = Tile::<u64>::make(|tracer| {
+            let tile = tracer.tile(self.handle)?;
+            let axis = resolve_axis(dim as i64, tracer.builder.ty(tile.value).shape.len())?;
+            let (along, others) = tracer.split_conditions(&tile, axis);
+            let (mut inputs, last) =
+                (Vec::new(), tracer.builder.constant(u64::DTYPE, u64::MAX, &[]));
+            for word in &words {
+                inputs.push(tracer.fill(tracer.tile(word.handle)?.value, &along, last));
+            }
+            let types = vec![tracer.builder.ty(inputs[0]).clone(); words.len()];
+            let value = tracer.builder.push(Op::Sort { axis, inputs }, &types)[words.len() - 1];
+            Ok(Masked { value, conditions: others })
+        });
+        (sorted & 0x7fff_ffff).wrap::<i64>().keep(sorted.ne(u64::MAX))
+    }
+
+    /// A word that orders as the lane does, in its top half if the lane has at most 32 bits.
+    #[track_caller]
+    fn order(self) -> Tile<u64> {
+        const TOP: u64 = 1 << 63;
+        let wide = T::DTYPE.size() == 8;
+        if !T::DTYPE.is_float() {
+            let word = Tile::<u64>::map(Operator::Convert(u64::DTYPE), &[self.handle]);
+            let word = if wide { word } else { word << 32 };
+            return if T::DTYPE.is_signed() { word ^ TOP } else { word };
+        }
+        // Adding 0 makes -0 equal to it.
+        let bits = match wide {
+            true => (self.to::<f64>() + 0.0).bitcast::<u64>(),
+            false => (self.to::<f32>() + 0.0).bitcast::<u32>().wrap::<u64>() << 32,
+        };
+        select(self.ne(self), scalar(u64::MAX), select(bits.ge(TOP), !bits, bits | TOP))
+    }
+}

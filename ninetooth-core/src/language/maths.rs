@@ -1,0 +1,102 @@
+//! Element-wise functions. `docs/language.md` states the error bound of each.
+
+use super::{Operand, Tile};
+use crate::element::{Float, Number, Operator};
+
+macro_rules! functions {
+    ($bound:ident: $($(#[$doc:meta])* $name:ident($($operand:ident),*) => $operator:ident;)*) => {
+        impl<T: $bound> Tile<T> {$(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $name(self, $($operand: impl Operand<T>),*) -> Self {
+                Tile::map(Operator::$operator, &[self.handle, $($operand.tile().handle),*])
+            }
+        )*}
+    };
+}
+
+functions! { Number:
+    /// The smaller of each pair. NaN wins.
+    min(other) => Min;
+    /// The larger of each pair. NaN wins.
+    max(other) => Max;
+    /// The absolute value. The least integer stays as it is.
+    abs() => Abs;
+}
+
+functions! { Float:
+    /// `self * factor + addend`, rounded once. Nothing else is ever fused.
+    fma(factor, addend) => Fma;
+    /// Rounds down.
+    floor() => Floor;
+    /// Rounds up.
+    ceil() => Ceil;
+    /// Rounds toward zero.
+    trunc() => Trunc;
+    /// Rounds to the nearest integer, ties to even.
+    round() => Round;
+    /// The square root.
+    sqrt() => Sqrt;
+    /// `1 / sqrt(x)`.
+    rsqrt() => Rsqrt;
+    /// `e^x`.
+    exp() => Exp;
+    /// `2^x`: for `f32`, one instruction of the GPU.
+    exp2() => Exp2;
+    /// The natural logarithm.
+    log() => Log;
+    /// The logarithm to base 2.
+    log2() => Log2;
+    /// `x^exponent`.
+    pow(exponent) => Pow;
+    /// The sine.
+    sin() => Sin;
+    /// The cosine.
+    cos() => Cos;
+    /// The hyperbolic tangent.
+    tanh() => Tanh;
+    /// The error function.
+    erf() => Erf;
+    /// `1 - erf(x)`, without losing the small values.
+    erfc() => Erfc;
+    /// `1 / (1 + e^-x)`.
+    sigmoid() => Sigmoid;
+}
+
+impl<T: Number> Tile<T> {
+    /// Limits each lane to `low..=high`. NaN stays.
+    #[track_caller]
+    pub fn clamp(self, low: impl Operand<T>, high: impl Operand<T>) -> Self {
+        self.max(low).min(high)
+    }
+
+    /// -1, 0 or 1. NaN stays.
+    #[track_caller]
+    pub fn sign(self) -> Self {
+        let pick = |condition: Tile<bool>, sign: Self, otherwise: Self| {
+            Tile::map(Operator::Select, &[condition.handle, sign.handle, otherwise.handle])
+        };
+        let one = Operand::<T>::tile(1);
+        pick(self.gt(0), one, pick(self.lt(0), -one, self))
+    }
+}
+
+impl<T: Float> Tile<T> {
+    /// `1 / x`.
+    #[track_caller]
+    pub fn recip(self) -> Self {
+        1.0 / self
+    }
+
+    /// Whether each lane is NaN.
+    #[track_caller]
+    pub fn is_nan(self) -> Tile<bool> {
+        self.ne(self)
+    }
+
+    /// Whether each lane is neither infinite nor NaN.
+    #[track_caller]
+    pub fn is_finite(self) -> Tile<bool> {
+        self.to::<T::Acc>().abs().lt(f64::INFINITY)
+    }
+}

@@ -1,0 +1,45 @@
+//! The kernel language: `Copy` handles whose methods record tile IR.
+//!
+//! rustc checks element types and what may be written. Shapes are checked while tracing, and a
+//! fault becomes an error at the caller's line, which is why everything here is `#[track_caller]`.
+
+mod across;
+mod control;
+mod evaluate;
+mod maths;
+mod operators;
+pub mod parameters;
+mod random;
+mod shaping;
+mod sizes;
+mod sym;
+mod tile;
+mod view;
+mod view_access;
+
+pub use across::{reduce, scan};
+pub use control::{Apply, Arranged, Branch, Counted, Merge, Repeat, State};
+pub use control::{apply, for_each, if_else, range, select, while_loop};
+pub use evaluate::{Evaluation, evaluate};
+pub use operators::{Compare, Equate, Logic, Operand, Unify};
+pub use random::{philox, random, random_normal};
+pub use sizes::{Shape, Sizes, Span};
+pub use sym::{Size, Sym, block_size, block_size_in, program_id, require_that, tunable};
+pub use tile::{Tile, arange, full, scalar, zeros};
+pub use view::{Read, View, ViewMut, Windows, Writable, Write, scratch};
+pub use view_access::{Index, Indices, Storable};
+
+/// Calls a macro for each size of tuple up to 12, with two type names and an index per field.
+macro_rules! for_tuples {
+    ($each:ident) => {
+        for_tuples!($each [] A A2 0, B B2 1, C C2 2, D D2 3, E E2 4, G G2 5, H H2 6, I I2 7,
+            J J2 8, K K2 9, L L2 10, M M2 11,);
+    };
+    ($each:ident [$($done:tt)*]) => {};
+    ($each:ident [$($done:tt)*] $a:ident $b:ident $index:tt, $($rest:tt)*) => {
+        $each!($($done)* $a $b $index,);
+        for_tuples!($each [$($done)* $a $b $index,] $($rest)*);
+    };
+}
+
+pub(crate) use for_tuples;

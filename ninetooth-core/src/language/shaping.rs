@@ -1,0 +1,143 @@
+//! Operations that move the lanes of a tile, and their conditions with them.
+
+use super::{Sizes, Tile, arange, select};
+use crate::Result;
+use crate::arrange::{Requirement, complete_shape, resolve_axis, resolve_permutation};
+use crate::element::{Element, Integer};
+use crate::symbolic::Expr;
+use crate::trace::Tracer;
+
+/// For a new shape, the old coordinates of its lanes.
+type Move = (Vec<Expr>, Vec<Expr>);
+
+impl<T: Element> Tile<T> {
+    #[track_caller]
+    fn moved(self, plan: impl FnOnce(&mut Tracer, Vec<Expr>) -> Result<Move>) -> Self {
+        Tile::make(|tracer| {
+            let tile = tracer.tile(self.handle)?;
+            let (shape, coordinates) = plan(tracer, tracer.builder.shape(tile.value))?;
+            tracer.remap(&tile, &coordinates, &shape)
+        })
+    }
+
+    /// Repeats the tile to a shape, as in NumPy.
+    #[track_caller]
+    pub fn broadcast(self, shape: impl Sizes) -> Self {
+        let shape = shape.list();
+        Tile::make(|tracer| {
+            let shape = shape.sizes(tracer)?;
+            tracer.check_shape(&shape)?;
+            tracer.broadcast(&tracer.tile(self.handle)?, &shape)
+        })
+    }
+
+    /// Adds a dimension of size 1, which becomes dimension `dim`.
+    #[track_caller]
+    pub fn unsqueeze(self, dim: isize) -> Self {
+        self.moved(|tracer, mut shape| {
+            let axis = resolve_axis(dim as i64, shape.len() + 1)?;
+            shape.insert(axis, 1.into());
+            let mut lanes = tracer.builder.lanes(&shape);
+            lanes.remove(axis);
+            Ok((shape, lanes))
+        })
+    }
+
+    /// Removes a dimension of size 1, such as a reduction leaves.
+    #[track_caller]
+    pub fn squeeze(self, dim: isize) -> Self {
+        self.part(dim, 0, 1)
+    }
+
+    /// The two halves of a last dimension of size 2, without that dimension.
+    #[track_caller]
+    pub fn split(self) -> (Self, Self) {
+        (self.part(-1, 0, 2), self.part(-1, 1, 2))
+    }
+
+    #[track_caller]
+    fn part(self, dim: isize, index: i64, size: i64) -> Self {
+        self.moved(|tracer, mut shape| {
+            let axis = resolve_axis(dim as i64, shape.len())?;
+            let words = format!("expected a size of {size} in dimension {axis} of ");
+            tracer.require(Requirement::new(shape[axis].equals(size), words).shape(&shape))?;
+            shape.remove(axis);
+            let mut lanes = tracer.builder.lanes(&shape);
+            lanes.insert(axis, index.into());
+            Ok((shape, lanes))
+        })
+    }
+
+    /// The two tiles side by side along a new last dimension: the inverse of [`split`](Self::split).
+    #[track_caller]
+    pub fn join(self, other: Self) -> Self {
+        select(arange(2).lt(1), self.unsqueeze(-1), other.unsqueeze(-1))
+    }
+
+    /// Reorders dimensions: the new dimension `k` is the old `dims[k]`.
+    #[track_caller]
+    pub fn permute(self, dims: impl Sizes) -> Self {
+        let dims = dims.list();
+        self.moved(|tracer, old| {
+            let axes = resolve_permutation(&dims.dims(tracer)?, old.len())?;
+            let shape: Vec<_> = axes.iter().map(|&axis| old[axis].clone()).collect();
+            let mut coordinates = old;
+            for (axis, lane) in axes.into_iter().zip(tracer.builder.lanes(&shape)) {
+                coordinates[axis] = lane;
+            }
+            Ok((shape, coordinates))
+        })
+    }
+
+    /// Swaps the last two dimensions.
+    #[track_caller]
+    pub fn transpose(self) -> Self {
+        self.permute(((0..self.rank().saturating_sub(2)).collect::<Vec<_>>(), -1, -2))
+    }
+
+    /// The same lanes in row-major order, in another shape. One size may be `..`, for what is left.
+    #[track_caller]
+    pub fn reshape(self, shape: impl Sizes) -> Self {
+        let sizes = shape.list();
+        self.moved(|tracer, old| {
+            let (shape, requirement) =
+                complete_shape(&sizes.entries(tracer)?, &old.iter().product())?;
+            tracer.require(requirement)?;
+            let coordinates = Expr::ravel(&tracer.builder.lanes(&shape), &shape).unravel(&old);
+            Ok((shape, coordinates))
+        })
+    }
+
+    /// Reverses one dimension.
+    #[track_caller]
+    pub fn flip(self, dim: isize) -> Self {
+        self.moved(|tracer, shape| {
+            let (axis, mut lanes) =
+                (resolve_axis(dim as i64, shape.len())?, tracer.builder.lanes(&shape));
+            lanes[axis] = &shape[axis] - &lanes[axis] - 1;
+            Ok((shape, lanes))
+        })
+    }
+
+    /// Picks lanes along one dimension, as NumPy's `take_along_axis`. An index that is out of range
+    /// gives a missing lane.
+    #[track_caller]
+    pub fn take<I: Integer>(self, dim: isize, indices: Tile<I>) -> Self {
+        Tile::make(|tracer| {
+            let (tile, indices) = (tracer.tile(self.handle)?, tracer.tile(indices.handle)?);
+            let (old, wanted) =
+                (tracer.builder.shape(tile.value), tracer.builder.shape(indices.value));
+            let axis = resolve_axis(dim as i64, old.len())?;
+            let mut shape = old.clone();
+            let own_axis = (axis + wanted.len()).checked_sub(old.len());
+            shape[axis] = own_axis.map_or(1.into(), |axis| wanted[axis].clone());
+            tracer.check_broadcast(&wanted, &shape)?;
+            let index = tracer.symbol_of(&indices, shape.len(), &(-1).into(), &old[axis]);
+            let inside = tracer.condition(&index.minimum(&old[axis] - &index - 1), &shape);
+            let mut coordinates = tracer.builder.lanes(&shape);
+            coordinates[axis] = index;
+            let taken = tracer.remap(&tile, &coordinates, &shape)?;
+            Ok(tracer.masked(taken.value, taken.conditions.into_iter().chain([inside])))
+        })
+    }
+}

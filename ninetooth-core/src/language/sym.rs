@@ -1,0 +1,215 @@
+//! Symbolic integers.
+
+use std::ops::{Add, Div, Mul, Neg, RangeInclusive, Rem, Sub};
+
+use super::Tile;
+use crate::arrange::Requirement;
+use crate::element::{Integer, Number};
+use crate::symbolic::{Expr, Var};
+use crate::trace::{Handle, Meta, Object, with};
+use crate::{ensure, error, limits};
+
+/// An integer that the compiler reasons about: a size, a block size, a loop's counter, a `usize`
+/// argument, or arithmetic on those. `/` and `%` follow Rust, with `x / 0 == 0` and `x % 0 == x`.
+#[derive(Clone, Copy, Debug)]
+pub struct Sym(pub(crate) Handle);
+
+/// A [`Sym`] or a Rust integer.
+#[diagnostic::on_unimplemented(message = "expected a size or an integer, found `{Self}`")]
+pub trait Size: Copy {
+    /// It, as a symbol.
+    fn sym(self) -> Sym;
+}
+
+impl Size for Sym {
+    fn sym(self) -> Sym {
+        self
+    }
+}
+
+macro_rules! integer_sizes {
+    ($($type:ty),*) => {$(
+        impl Size for $type {
+            #[track_caller]
+            fn sym(self) -> Sym {
+                let value = i64::try_from(self).map_err(|_| error!(Shape, "{self} is too large a size"));
+                Sym(with(|tracer| Ok(tracer.add(Object::Sym(value?.into())))))
+            }
+        }
+    )*};
+}
+
+integer_sizes!(i32, i64, isize, u32, u64, usize);
+
+/// A block size for the tuner to choose: a power of two from 16 to 8192. One name is one symbol.
+#[track_caller]
+pub fn block_size(name: &str) -> Sym {
+    block_size_in(name, 16..=8192)
+}
+
+/// A block size for the tuner to choose among the powers of two within `bounds`.
+#[track_caller]
+pub fn block_size_in(name: &str, bounds: RangeInclusive<usize>) -> Sym {
+    meta(name, bounds, true)
+}
+
+/// A value for the tuner to choose among all integers within `bounds`.
+#[track_caller]
+pub fn tunable(name: &str, bounds: RangeInclusive<usize>) -> Sym {
+    meta(name, bounds, false)
+}
+
+#[track_caller]
+fn meta(name: &str, bounds: RangeInclusive<usize>, power_of_two: bool) -> Sym {
+    let [lower, upper] = [bounds.start(), bounds.end()].map(|&end| end.min(1 << 62) as i64);
+    let meta = Meta { name: name.to_owned(), lower, upper, power_of_two };
+    Sym(with(|tracer| tracer.meta(meta).map(|symbol| tracer.add(Object::Sym(symbol)))))
+}
+
+/// This program's index along one dimension of the grid.
+#[track_caller]
+pub fn program_id(dim: isize) -> Sym {
+    Sym(with(|tracer| tracer.program_index(dim as i64).map(|index| tracer.add(Object::Sym(index)))))
+}
+
+/// States a relation among sizes, which is checked at launch. One that involves a block size cuts
+/// the tuner's space. `text` names it in errors. `require!` is the usual way to call this.
+#[track_caller]
+pub fn require_that(condition: impl super::Operand<bool>, text: &str) {
+    let condition = condition.tile();
+    with(|tracer| {
+        let tile = tracer.tile(condition.handle)?;
+        let holds = tracer.as_test(tile.value).filter(Expr::is_host);
+        let holds = holds.ok_or_else(|| error!(Kernel, "`{text}` must speak of sizes alone"))?;
+        let mut vars: Vec<Var> = Vec::new();
+        holds.for_each_var(&mut |var| vars.push(var));
+        vars.sort_unstable();
+        vars.dedup();
+        let mut requirement = Requirement::new(holds, format!("`{text}` does not hold"));
+        for (place, var) in vars.into_iter().enumerate() {
+            let symbol = Expr::index(var, limits::SIZE);
+            let lead = if place == 0 { ":" } else { "," };
+            requirement =
+                requirement.words(&format!("{lead} {} is ", tracer.show(&symbol))).value(&symbol);
+        }
+        tracer.require(requirement)
+    });
+}
+
+impl Sym {
+    /// The smaller of the two.
+    #[track_caller]
+    pub fn min(self, other: impl Size) -> Sym {
+        self.with(other, |a, b| a.minimum(b))
+    }
+
+    /// The larger of the two.
+    #[track_caller]
+    pub fn max(self, other: impl Size) -> Sym {
+        self.with(other, |a, b| a.maximum(b))
+    }
+
+    /// The quotient, rounded up. A divisor below 1 counts as 1.
+    #[track_caller]
+    pub fn div_ceil(self, divisor: impl Size) -> Sym {
+        self.with(divisor, |a, b| a.ceil_div(b.maximum(1)))
+    }
+
+    /// The value, as a scalar tile.
+    #[track_caller]
+    pub fn to<T: Number>(self) -> Tile<T> {
+        Tile::<i64>::make(|tracer| Ok(tracer.builder.index(tracer.sym(self.0)?, &[]).into())).to()
+    }
+
+    #[track_caller]
+    fn with(self, other: impl Size, combine: impl FnOnce(Expr, Expr) -> Expr) -> Sym {
+        let other = other.sym();
+        Sym(with(|tracer| {
+            let (a, b) = (tracer.sym(self.0)?, tracer.sym(other.0)?);
+            let most = limits::EXPRESSION;
+            let size = (a.size() + 1).saturating_mul(b.size() + 1);
+            ensure!(size <= most, Kernel, "arithmetic on sizes has grown past {most} terms");
+            Ok(tracer.add(Object::Sym(combine(a, b))))
+        }))
+    }
+}
+
+impl<T: Integer> Tile<T> {
+    /// A scalar as a symbol, for a bound or a length. It is limited to ±2^48, and 0 if missing.
+    #[track_caller]
+    pub fn sym(self) -> Sym {
+        let filled = self.or(0);
+        Sym(with(|tracer| {
+            let mut tile = tracer.tile(filled.handle)?;
+            let shape = tracer.builder.shape(tile.value);
+            let single = tracer.builder.ty(tile.value).is_single();
+            ensure!(
+                single,
+                Shape,
+                "expected one value, not a tile of {}",
+                tracer.show_shape(&shape)
+            );
+            tile.value = tracer.builder.remap(tile.value, vec![0.into(); shape.len()], &[]);
+            let (least, greatest) = T::DTYPE.integer_range();
+            let most = i128::from(limits::SIZE);
+            let [lower, upper] =
+                [least.max(-most), greatest.min(most)].map(|end| Expr::from(end as i64));
+            let symbol = tracer.symbol_of(&tile, 0, &lower, &upper);
+            Ok(tracer.add(Object::Sym(symbol)))
+        }))
+    }
+}
+
+fn magnitude(x: &Expr) -> Expr {
+    x.maximum(-x)
+}
+
+/// What to multiply a result on magnitudes by, to give it the sign of `x`.
+fn sign(x: &Expr) -> Expr {
+    if x.is_non_negative() { 1.into() } else { x.bounded(-1, 1) }
+}
+
+fn quotient(a: Expr, b: Expr) -> Expr {
+    magnitude(&a).floor_div(magnitude(&b).maximum(1)) * sign(&a) * b.bounded(-1, 1)
+}
+
+fn remainder(a: Expr, b: Expr) -> Expr {
+    let by_zero = -magnitude(&b).minimum(1) + 1;
+    magnitude(&a).modulo(magnitude(&b).maximum(1)) * sign(&a) + a * by_zero
+}
+
+macro_rules! arithmetic {
+    ($($trait:ident, $name:ident, $combine:expr;)*) => {$(
+        impl<R: Size> $trait<R> for Sym {
+            type Output = Sym;
+            #[track_caller]
+            fn $name(self, other: R) -> Sym {
+                self.with(other, $combine)
+            }
+        }
+
+        impl $trait<Sym> for i64 {
+            type Output = Sym;
+            #[track_caller]
+            fn $name(self, other: Sym) -> Sym {
+                self.sym().$name(other)
+            }
+        }
+    )*};
+}
+
+arithmetic! {
+    Add, add, |a, b| a + b;
+    Sub, sub, |a, b| a - b;
+    Mul, mul, |a, b| a * b;
+    Div, div, quotient;
+    Rem, rem, remainder;
+}
+
+impl Neg for Sym {
+    type Output = Sym;
+    #[track_caller]
+    fn neg(self) -> Sym {
+        0 - self
+    }
+}

@@ -1,0 +1,177 @@
+//! Tiles: making them, converting them, and saying which lanes exist.
+
+use std::marker::PhantomData;
+
+use super::{Operand, Shape, Size, Sizes, Sym};
+use crate::element::{Element, Integer, Number, Operator};
+use crate::trace::{Handle, Masked, Object, Tracer, with};
+use crate::{Result, ensure};
+
+/// A block of values that one program holds. A scalar is a tile of rank 0.
+///
+/// Operators work lane by lane, and broadcast as in NumPy. A tile knows which of its lanes exist:
+/// results inherit that from their operands, reductions leave the other lanes out, and so no
+/// kernel needs a mask.
+#[derive(Debug)]
+pub struct Tile<T> {
+    pub(crate) handle: Handle,
+    marker: PhantomData<fn() -> T>,
+}
+
+impl<T> Clone for Tile<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Tile<T> {}
+
+/// A constant scalar.
+#[track_caller]
+pub fn scalar<T: Element>(value: T) -> Tile<T> {
+    Tile::make(|tracer| Ok(tracer.builder.constant(T::DTYPE, value.to_raw(), &[]).into()))
+}
+
+/// A tile of zeros.
+#[track_caller]
+pub fn zeros<T: Element>(shape: impl Sizes) -> Tile<T> {
+    scalar(T::from_raw(0)).broadcast(shape)
+}
+
+/// A tile with one value in every lane.
+#[track_caller]
+pub fn full<T: Element>(shape: impl Sizes, value: impl Operand<T>) -> Tile<T> {
+    value.tile().broadcast(shape)
+}
+
+/// The tile `[0, 1, ..., length - 1]`.
+#[track_caller]
+pub fn arange(length: impl Size) -> Tile<i64> {
+    let length = length.sym();
+    Tile::make(|tracer| {
+        let shape = [tracer.sym(length.0)?];
+        tracer.check_shape(&shape)?;
+        Ok(tracer.builder.index(tracer.builder.lanes(&shape).remove(0), &shape).into())
+    })
+}
+
+impl<T> Tile<T> {
+    pub(crate) fn new(handle: Handle) -> Self {
+        Tile { handle, marker: PhantomData }
+    }
+
+    #[track_caller]
+    pub(crate) fn make(make: impl FnOnce(&mut Tracer) -> Result<Masked>) -> Self {
+        Tile::new(with(|tracer| make(tracer).map(|tile| tracer.add(Object::Tile(tile)))))
+    }
+
+    #[track_caller]
+    pub(crate) fn map(operator: Operator, operands: &[Handle]) -> Self {
+        Tile::new(map(operator, operands))
+    }
+}
+
+/// Not generic, so that a user's crate compiles no copy of it for each element type.
+#[track_caller]
+fn map(operator: Operator, operands: &[Handle]) -> Handle {
+    Tile::<()>::make(|tracer| tracer.map(operator, &tracer.tiles(operands)?)).handle
+}
+
+impl<T: Element> Tile<T> {
+    /// The sizes.
+    #[track_caller]
+    pub fn shape(self) -> Shape {
+        Shape(with(|tracer| {
+            let shape = tracer.builder.shape(tracer.tile(self.handle)?.value);
+            Ok(tracer.add(Object::Shape(shape)))
+        }))
+    }
+
+    /// The number of dimensions.
+    #[track_caller]
+    pub fn rank(self) -> usize {
+        self.shape().rank()
+    }
+
+    /// The size of one dimension.
+    #[track_caller]
+    pub fn size(self, dim: isize) -> Sym {
+        self.shape().size(dim)
+    }
+
+    /// Converts to the nearest value, ties to even. Integers and 8-bit floats saturate, and NaN
+    /// becomes the integer 0. Anything but zero becomes `true`.
+    #[track_caller]
+    pub fn to<U: Element>(self) -> Tile<U> {
+        let mut within = self;
+        if T::DTYPE.is_integer() && U::DTYPE.is_integer() {
+            let (own, wanted) = (T::DTYPE.integer_range(), U::DTYPE.integer_range());
+            for (cuts, limit, operator) in [
+                (own.0 < wanted.0, wanted.0, Operator::Max),
+                (own.1 > wanted.1, wanted.1, Operator::Min),
+            ] {
+                if cuts {
+                    let limit = scalar(T::from_raw(T::DTYPE.encode_integer(limit)));
+                    within = Tile::map(operator, &[within.handle, limit.handle]);
+                }
+            }
+        }
+        Tile::map(Operator::Convert(U::DTYPE), &[within.handle])
+    }
+
+    /// Drops the lanes where `condition` is false or missing.
+    #[track_caller]
+    pub fn keep(self, condition: impl Operand<bool>) -> Self {
+        let condition = condition.tile();
+        Tile::make(|tracer| {
+            let (tile, condition) = (tracer.tile(self.handle)?, tracer.tile(condition.handle)?);
+            let shape = tracer.common_shape([tile.value, condition.value])?;
+            let value = tracer.builder.broadcast(tile.value, &shape);
+            Ok(tracer.masked(
+                value,
+                [tile.conditions, condition.conditions, vec![condition.value]].concat(),
+            ))
+        })
+    }
+
+    /// Fills the missing lanes, so that all exist if those of `value` do.
+    #[track_caller]
+    pub fn or(self, value: impl Operand<T>) -> Self {
+        let value = value.tile();
+        Tile::make(|tracer| {
+            let tile = tracer.tile(self.handle)?;
+            let exists = tracer.builder.all(&tile.conditions);
+            tracer.select(&exists.into(), &tile.value.into(), &tracer.tile(value.handle)?)
+        })
+    }
+
+    /// Whether each lane exists. Every lane of the answer does.
+    #[track_caller]
+    pub fn exists(self) -> Tile<bool> {
+        Tile::make(|tracer| {
+            let tile = tracer.tile(self.handle)?;
+            let exists = tracer.builder.all(&tile.conditions);
+            Ok(tracer.builder.broadcast(exists, &tracer.builder.shape(tile.value)).into())
+        })
+    }
+}
+
+impl<T: Number> Tile<T> {
+    /// The same bits as another type of the same size.
+    #[track_caller]
+    pub fn bitcast<U: Number>(self) -> Tile<U> {
+        Tile::make(|tracer| {
+            let (from, to) = (T::DTYPE, U::DTYPE);
+            ensure!(from.size() == to.size(), Kernel, "{from} and {to} differ in size");
+            tracer.map(Operator::Bitcast(to), &[tracer.tile(self.handle)?])
+        })
+    }
+}
+
+impl<T: Integer> Tile<T> {
+    /// Converts as Rust's `as` does, keeping the low bits.
+    #[track_caller]
+    pub fn wrap<U: Integer>(self) -> Tile<U> {
+        Tile::map(Operator::Convert(U::DTYPE), &[self.handle])
+    }
+}

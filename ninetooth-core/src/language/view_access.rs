@@ -1,0 +1,202 @@
+//! What a program does with a view: walk it, read it and write it.
+
+use super::{Operand, Size, Sym, Tile, View, Writable, for_tuples};
+use crate::arrange::resolve_axis;
+use crate::element::{Atomic, Element, Float, Integer, Number};
+use crate::symbolic::Expr;
+use crate::tile::AtomicOp;
+use crate::trace::{Handle, Object, with};
+
+/// An integer, a [`Sym`], or a tile of integers.
+#[diagnostic::on_unimplemented(
+    message = "expected an index, found `{Self}`",
+    note = "an index is an integer, a size, or a tile of integers"
+)]
+pub trait Index: Copy {
+    #[doc(hidden)]
+    fn lanes(self) -> Handle;
+
+    #[doc(hidden)]
+    fn bound(self) -> Sym;
+}
+
+impl<S: Size> Index for S {
+    #[track_caller]
+    fn lanes(self) -> Handle {
+        self.sym().to::<i64>().handle
+    }
+
+    #[track_caller]
+    fn bound(self) -> Sym {
+        self.sym()
+    }
+}
+
+impl<T: Integer> Index for Tile<T> {
+    fn lanes(self) -> Handle {
+        self.handle
+    }
+
+    #[track_caller]
+    fn bound(self) -> Sym {
+        self.sym()
+    }
+}
+
+/// One [`Index`], or a tuple with one for each dimension.
+#[diagnostic::on_unimplemented(
+    message = "expected an index or a tuple of indices, found `{Self}`",
+    note = "an index is an integer, a size, or a tile of integers"
+)]
+pub trait Indices {
+    #[doc(hidden)]
+    fn all_lanes(self) -> Vec<Handle>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<I: Index> Indices for I {
+    #[track_caller]
+    fn all_lanes(self) -> Vec<Handle> {
+        vec![self.lanes()]
+    }
+}
+
+macro_rules! tuple {
+    ($($type:ident $_other:ident $index:tt,)*) => {
+        impl<$($type: Index),*> Indices for ($($type,)*) {
+            #[track_caller]
+            fn all_lanes(self) -> Vec<Handle> {
+                vec![$(self.$index.lanes()),*]
+            }
+        }
+    };
+}
+
+for_tuples!(tuple);
+
+/// What can be written to a view of `T`: a tile of any type, which is converted, or a number.
+#[diagnostic::on_unimplemented(
+    message = "expected a tile or a number to write, found `{Self}`",
+    note = "a view becomes a tile through `.load()`"
+)]
+pub trait Storable<T> {
+    #[doc(hidden)]
+    fn converted(self) -> Tile<T>;
+}
+
+impl<T: Element, U: Element> Storable<T> for Tile<U> {
+    #[track_caller]
+    fn converted(self) -> Tile<T> {
+        self.to()
+    }
+}
+
+macro_rules! storable {
+    ($([$($generics:tt)*] $type:ty => $element:ty;)*) => {$(
+        impl<$($generics)*> Storable<$element> for $type {
+            #[track_caller]
+            fn converted(self) -> Tile<$element> {
+                self.tile()
+            }
+        }
+    )*};
+}
+
+storable! {
+    [T: Float] f32 => T;
+    [T: Float] f64 => T;
+    [T: Number] i32 => T;
+    [T: Number] i64 => T;
+    [T: Number] usize => T;
+    [T: Number] Sym => T;
+    [] bool => bool;
+}
+
+impl<T: Element, A> View<T, A> {
+    /// Takes the outermost level at one position. An index that is out of range, negative included,
+    /// names positions that do not exist.
+    ///
+    /// On the last level the indices may be tiles, which broadcast together: a `load` of the result
+    /// is a gather, and a `store` a scatter.
+    #[track_caller]
+    pub fn at(self, indices: impl Indices) -> Self {
+        let indices = indices.all_lanes();
+        View::new(with(|tracer| {
+            let view = tracer.at(tracer.view(self.handle)?, &tracer.tiles(&indices)?)?;
+            Ok(tracer.add(Object::View(view)))
+        }))
+    }
+
+    /// Reads the tile. It carries the conditions under which its lanes exist.
+    #[track_caller]
+    pub fn load(self) -> Tile<T> {
+        Tile::make(|tracer| tracer.load(&tracer.view(self.handle)?))
+    }
+
+    /// Writes the positions of the tile that exist. A missing lane of `value` stores 0, and is
+    /// skipped by a scatter.
+    #[track_caller]
+    pub fn store(self, value: impl Storable<T>)
+    where
+        A: Writable,
+    {
+        let value = value.converted();
+        with(|tracer| tracer.store(&tracer.view(self.handle)?, &tracer.tile(value.handle)?));
+    }
+
+    /// For each lane, its coordinate along one dimension of the tensor behind the view.
+    #[track_caller]
+    pub fn coordinate(self, dim: isize) -> Tile<i64> {
+        self.place(|coordinates, _| {
+            Ok(coordinates[resolve_axis(dim as i64, coordinates.len())?].clone())
+        })
+    }
+
+    /// For each lane, its row-major position in the tensor behind the view, whatever the strides.
+    #[track_caller]
+    pub fn position(self) -> Tile<i64> {
+        self.place(|coordinates, shape| Ok(Expr::ravel(coordinates, shape)))
+    }
+
+    #[track_caller]
+    fn place(self, place: impl FnOnce(&[Expr], &[Expr]) -> crate::Result<Expr>) -> Tile<i64> {
+        Tile::make(|tracer| {
+            let (lanes, shape) = tracer.lanes_of(&tracer.view(self.handle)?, "a coordinate")?;
+            let index = place(&lanes.coordinates, &tracer.signature.tensors[lanes.tensor].shape)?;
+            let shape = tracer.builder.narrowest(&shape, [&index]);
+            Ok(tracer.builder.index(index, &shape).into())
+        })
+    }
+
+    #[track_caller]
+    fn atomic(self, op: AtomicOp, operands: &[Handle]) -> Tile<T> {
+        Tile::make(|tracer| tracer.atomic(op, &tracer.view(self.handle)?, &tracer.tiles(operands)?))
+    }
+}
+
+macro_rules! atomics {
+    ($($(#[$doc:meta])* $name:ident($($operand:ident),*) => $op:ident;)*) => {
+        /// Atomics skip missing lanes, give the old values, and order no other access.
+        impl<T: Atomic, A> View<T, A> {$(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $name(self, $($operand: impl Storable<T>),*) -> Tile<T>
+            where
+                A: Writable,
+            {
+                self.atomic(AtomicOp::$op, &[$($operand.converted().handle),*])
+            }
+        )*}
+    };
+}
+
+atomics! {
+    /// Adds to each element. On a GPU, `f32` sums flush subnormal numbers.
+    atomic_add(value) => Add;
+    /// Keeps the smaller of each element and the value. NaN wins.
+    atomic_min(value) => Min;
+    /// Keeps the larger of each element and the value. NaN wins.
+    atomic_max(value) => Max;
+    /// Writes `new` to each element whose bits are those of `expected`.
+    compare_and_swap(expected, new) => CompareAndSwap;
+}

@@ -1,0 +1,25 @@
+//! The stated limits. Past one, ninetooth refuses at once.
+
+/// Dimensions of a tensor, of a level of an arrangement, or of a tile.
+pub const RANK: usize = 16;
+
+/// Levels of an arrangement.
+pub const LEVELS: usize = 16;
+
+/// Any size, stride, `usize` argument or loop bound.
+pub const SIZE: i64 = 1 << 48;
+
+/// Statements in one kernel, with host loops unrolled.
+pub const STATEMENTS: usize = 100_000;
+
+/// Loops and branches inside one another.
+pub const NESTING: usize = 12;
+
+/// Terms and factors in one symbolic expression.
+pub const EXPRESSION: usize = 20_000;
+
+/// Programs in one grid.
+pub const PROGRAMS: i64 = i32::MAX as i64;
+
+/// Values that one block size ranges over.
+pub const META_VALUES: usize = 4096;

@@ -1,0 +1,206 @@
+//! From tile IR to thread IR.
+//!
+//! [`plan`] gives each tile a layout. Lowering then walks the statements, and keeps for each value
+//! the registers that one thread has of it. Values that cost nothing to recompute, such as edge
+//! tests and broadcast scalars, have no layout of their own: each use makes them in the one it needs.
+
+mod arithmetic;
+mod atomic;
+mod control;
+mod exchange;
+mod index;
+mod memory;
+mod ordering;
+mod plan;
+mod reduce;
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use crate::element::DType;
+use crate::layout::{Layout, Points};
+use crate::passes::{IndexWidth, Program};
+use crate::symbolic::{Expr, Var};
+use crate::thread::{
+    Class, Emitter, Kernel, Opcode, Operand, ParameterSource, Scoped, Type, verify,
+};
+use crate::tile::{Block, Op, Statement, Value};
+use crate::{Arch, Result, ensure};
+
+/// Bytes of parameters that every driver accepts.
+const PARAMETER_BYTES: usize = 4096;
+
+/// Lowers a program that has been legalised for `arch`.
+pub fn lower(program: &Program, arch: Arch, warps: usize, width: IndexWidth) -> Result<Kernel> {
+    let plan = plan::Plan::new(program, warps);
+    let mut lowering = Lowering {
+        program,
+        plan: &plan,
+        arch,
+        index_type: Type::Signed(if width == IndexWidth::Narrow { 32 } else { 64 }),
+        emitter: Emitter::default(),
+        homes: FxHashMap::default(),
+        copies: Scoped::default(),
+        indices: Scoped::default(),
+        variables: FxHashMap::default(),
+        locals: FxHashMap::default(),
+        shared: exchange::Allocator::default(),
+        unordered: Vec::new(),
+        loops: 0,
+    };
+    lowering.locate();
+    if arch.has_dependent_launch() {
+        lowering.emitter.mark(Opcode::LaunchDependents);
+        lowering.emitter.mark(Opcode::WaitForPrevious);
+    }
+    lowering.block(&program.function.body);
+    let kernel = lowering.emitter.finish(32 * warps, lowering.shared.bytes());
+    debug_assert_eq!(verify(&kernel), Ok(()));
+    let fits = 8 * kernel.parameters.len() <= PARAMETER_BYTES;
+    ensure!(fits, Config, "the kernel needs over {PARAMETER_BYTES} bytes of parameters");
+    Ok(kernel)
+}
+
+struct Lowering<'a> {
+    program: &'a Program,
+    plan: &'a plan::Plan<'a>,
+    arch: Arch,
+    index_type: Type,
+    emitter: Emitter,
+    /// Each value as its own statement made it.
+    homes: FxHashMap<Value, Fragment>,
+    /// Values in other layouts.
+    copies: Scoped<(Value, Rc<Layout>), Vec<Operand>>,
+    indices: Scoped<Expr, Operand>,
+    /// The register of each variable that the host does not know.
+    variables: FxHashMap<Var, Operand>,
+    /// The `Var::Local` that stands for a register in index maps.
+    locals: FxHashMap<Operand, Var>,
+    shared: exchange::Allocator,
+    /// Accesses that may have happened since the last barrier.
+    unordered: Vec<&'a Statement>,
+    /// How many loops are open.
+    loops: usize,
+}
+
+/// One thread's part of a tile: an operand for each point of the layout.
+#[derive(Clone)]
+struct Fragment {
+    layout: Rc<Layout>,
+    registers: Vec<Operand>,
+}
+
+impl<'a> Lowering<'a> {
+    fn block(&mut self, block: &'a Block) {
+        block.statements.iter().for_each(|statement| self.statement(statement));
+    }
+
+    fn statement(&mut self, statement: &'a Statement) {
+        let results = &statement.results;
+        match &statement.op {
+            op if op.is_pure() => {
+                if self.plan.recomputed(results[0]).is_none() {
+                    let layout = self.plan.layout(results[0]);
+                    let registers = self.pure(results[0], op, &layout);
+                    self.homes.insert(results[0], Fragment { layout, registers });
+                }
+            }
+            Op::Load(access) => self.load(statement, access),
+            Op::Store(access, value) => self.store(statement, access, *value),
+            Op::Atomic(op, access, operands) => self.atomic(statement, *op, access, operands),
+            Op::Reduce { axis, inputs, combine } => self.reduce(results, *axis, inputs, combine),
+            Op::For { counter, start, end, initial, body } => {
+                self.counted_loop(results, Var::Counter(*counter), [start, end], initial, body);
+            }
+            Op::While { initial, body } => self.while_loop(results, initial, body),
+            Op::If { condition, then, otherwise } => {
+                self.branch(results, *condition, [then, otherwise])
+            }
+            _ => unreachable!("legalising leaves no scan or sort"),
+        }
+    }
+
+    /// A value's registers in a layout.
+    fn value(&mut self, value: Value, layout: &Rc<Layout>) -> Vec<Operand> {
+        let home = self.homes.get(&value).cloned();
+        if let Some(home) = home.as_ref().filter(|home| home.layout == *layout) {
+            return home.registers.clone();
+        }
+        let key = (value, layout.clone());
+        if let Some(known) = self.copies.get(&key) {
+            return known;
+        }
+        let registers = match (home, self.plan.recomputed(value)) {
+            (Some(home), _) => self.fetch(self.dtype(value), &home, &layout.spread),
+            (None, Some(op)) => self.pure(value, op, layout),
+            (None, None) => unreachable!("the verifier puts {value}'s definition first"),
+        };
+        self.copies.insert(key, registers.clone());
+        registers
+    }
+
+    /// A value in the layout that it has, or that it would choose.
+    fn fragment(&mut self, value: Value) -> Fragment {
+        self.homes.get(&value).cloned().unwrap_or_else(|| {
+            let layout = self.plan.layout(value);
+            Fragment { registers: self.value(value, &layout), layout }
+        })
+    }
+
+    /// The one lane of a scalar, which every thread has.
+    fn scalar(&mut self, value: Value) -> Operand {
+        self.fragment(value).registers[0]
+    }
+
+    fn pure(&mut self, value: Value, op: &Op, layout: &Rc<Layout>) -> Vec<Operand> {
+        let (dtype, count) = (self.dtype(value), layout.spread.points.len());
+        match op {
+            Op::Constant(bits) => vec![Operand::Immediate(*bits); count],
+            Op::Scalar(parameter) => {
+                let class = if dtype == DType::Bool { Class::B16 } else { class_of(dtype) };
+                let bits = self.emitter.parameter(ParameterSource::Scalar(*parameter), class);
+                vec![self.decoded(dtype, bits)]
+            }
+            Op::Index(expr) => {
+                self.at_points(expr, layout).iter().map(|expr| self.wide_index(expr)).collect()
+            }
+            Op::Test(expr) => {
+                self.at_points(expr, layout).iter().map(|expr| self.test(expr)).collect()
+            }
+            Op::Map(operator, operands) => {
+                let last = self.dtype(operands[operands.len() - 1]);
+                let operands: Vec<_> =
+                    operands.iter().map(|&operand| self.value(operand, layout)).collect();
+                self.map(*operator, last, &operands)
+            }
+            Op::Remap(source, coordinates) => self.remap(*source, coordinates, layout),
+            _ => unreachable!("the other statements are not pure"),
+        }
+    }
+
+    /// Lowers code that not every path runs.
+    fn region<R>(&mut self, body: impl FnOnce(&mut Self) -> R) -> R {
+        self.emitter.known.enter();
+        self.copies.enter();
+        self.indices.enter();
+        let result = body(self);
+        self.emitter.known.leave();
+        self.copies.leave();
+        self.indices.leave();
+        result
+    }
+
+    fn dtype(&self, value: Value) -> DType {
+        self.program.function.ty(value).dtype
+    }
+
+    fn points(&self, value: Value) -> Points {
+        Points::new(self.program.function.ty(value).extents())
+    }
+}
+
+/// The registers that hold an element.
+fn class_of(dtype: DType) -> Class {
+    if dtype == DType::Bool { Class::Predicate } else { Type::Bits(dtype.bits()).class() }
+}

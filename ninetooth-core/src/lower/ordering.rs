@@ -1,0 +1,34 @@
+//! Keeps a program's accesses in order, though different threads make them.
+
+use super::Lowering;
+use crate::thread::Opcode;
+use crate::tile::{Block, Statement};
+
+impl<'a> Lowering<'a> {
+    /// Puts a barrier before an access if another thread may have touched its elements.
+    pub(super) fn order(&mut self, statement: &'a Statement) {
+        if self.unordered.iter().any(|earlier| self.conflict(earlier, statement)) {
+            self.emitter.mark(Opcode::Barrier);
+            self.unordered.clear();
+        }
+        self.unordered.push(statement);
+    }
+
+    /// Notes that any access in a block may have happened.
+    pub(super) fn assume_run(&mut self, block: &'a Block) {
+        block
+            .walk(&mut |statement| self.unordered.extend(statement.op.access().map(|_| statement)));
+    }
+
+    fn conflict(&self, earlier: &Statement, later: &Statement) -> bool {
+        let (Some(a), Some(b)) = (earlier.op.access(), later.op.access()) else { return false };
+        let same_threads = || {
+            let [first, second] = [earlier, later].map(|statement| self.plan.access(statement).0);
+            let both_write = earlier.op.writes() && later.op.writes();
+            first == second && (both_write || first.spread.copies() == 0)
+        };
+        a.tensor == b.tensor
+            && (earlier.op.writes() || later.op.writes())
+            && !(a.owner.is_some() && a.owner == b.owner && same_threads())
+    }
+}

@@ -1,0 +1,202 @@
+//! The mathematical functions that a target lacks, from those that it has.
+//!
+//! A GPU has approximate `2^x` and `1/x` in `f32`, and nothing in `f64`. The CPU has a library for
+//! everything, but one call per lane, so it shares the `f32` expansions, which vectorise. Tables
+//! are Chebyshev fits (mpmath's `chebyfit`), lowest power first, with errors below the type's own.
+
+use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2, LOG2_E, SQRT_2};
+
+use super::formula::{Formula, build};
+use crate::Target;
+use crate::element::DType::{F32, F64, I32, I64};
+use crate::element::Operator;
+use crate::tile::{Builder, Op, Pass, Value};
+
+pub struct Maths {
+    pub target: Target,
+}
+
+impl Pass for Maths {
+    fn expand(&self, builder: &mut Builder, op: &Op) -> Option<Vec<Value>> {
+        let Op::Map(operator, operands) = op else { return None };
+        build(builder, operands, |operands| {
+            let (x, single) = (operands[0], operands[0].dtype() == F32);
+            Some(match operator {
+                Operator::Sigmoid if single => recip(exp2(x * -LOG2_E) + 1.0),
+                Operator::Sigmoid if self.target == Target::Cpu => {
+                    recip((-x).apply(Operator::Exp, &[]) + 1.0)
+                }
+                Operator::Sigmoid => recip(exp(-x) + 1.0),
+                _ if self.target == Target::Cpu && !single => return None,
+                Operator::Exp => exp(x),
+                Operator::Tanh => tanh(x),
+                Operator::Erf => erf(x),
+                Operator::Erfc => x.lt(0.0).pick(x.like(2.0) - tail(x.abs()), tail(x.abs())),
+                _ if self.target == Target::Cpu => return None,
+                Operator::Exp2 => exp2(x),
+                Operator::Rsqrt if !single => recip(x.apply(Operator::Sqrt, &[])),
+                Operator::Log => log(x, |exponent, rest| exponent.fma(LN_2, rest)),
+                Operator::Log2 => log(x, |exponent, rest| rest.fma(LOG2_E, exponent)),
+                Operator::Pow => pow(x.to(F64), operands[1].to(F64)).to(x.dtype()),
+                Operator::Sin => sine(x, 0),
+                Operator::Cos => sine(x, 1),
+                _ => return None,
+            })
+        })
+    }
+}
+
+/// `ln 2` less its nearest `f32`, and less its nearest `f64`.
+const LN_2_REST: (f64, f64) = (-1.904654299957768e-9, 2.3190468138462996e-17);
+
+/// `pi / 2` as a sum of three doubles.
+const HALF_PI: [f64; 3] = [FRAC_PI_2, 6.123233995736766e-17, -1.4973849048591698e-33];
+
+/// `(tanh(x) / x - 1) / x^2` in `x^2`, for `x^2 <= 0.39`.
+#[rustfmt::skip]
+const TANH: (&[f64], &[f64]) = (
+    &[-0.33333329, 0.13332773, -0.0538514094, 0.0209995525, -0.00610017094],
+    &[
+        -0.3333333333333333, 0.13333333333333322, -0.05396825396823619, 0.021869488535147984,
+        -0.008863235500189573, 0.0035921275135816556, -0.0014558284581819988, 0.0005899821894368326,
+        -0.00023889103794130033, 9.60455596084612e-05, -3.7089006911438486e-05,
+        1.2218007185404848e-05, -2.442428533916384e-06,
+    ],
+);
+
+/// `erf(x) / x` in `x^2`, for `x^2 <= 1`.
+#[rustfmt::skip]
+const ERF: (&[f64], &[f64]) = (
+    &[FRAC_2_SQRT_PI, -0.376126267, 0.112835947, -0.026854212, 0.00518908742, -0.000801686429, 7.87587506e-05],
+    &[
+        FRAC_2_SQRT_PI, -0.3761263890318375, 0.11283791670954879, -0.026866170645076792,
+        0.0052239776248180145, -0.000854832698083379, 0.0001205533111164271, -1.4925595266831182e-05,
+        1.6461000484121368e-06, -1.6350312701054695e-07, 1.4659775274047436e-08,
+        -1.1372848856791674e-09, 5.957176147748911e-11,
+    ],
+);
+
+/// `erfc(x) e^(x^2) / t` in `2 t - 1`, where `t = 1 / (1 + x / 2)`, for `x` up to 11 and 31.
+#[rustfmt::skip]
+const ERFC: (&[f64], &[f64]) = (
+    &[
+        0.51079135, 0.34358051, 0.139736162, 0.0182170562, -0.0107547016, -0.00321267002,
+        0.00152960618, 0.000352876404, -0.000270366002, 3.01687981e-05,
+    ],
+    &[
+        0.5107913526210115, 0.3435803422069053, 0.13973604627802333, 0.018221115753436115,
+        -0.010755330944506881, -0.003239592533714877, 0.0015453060241779903, 0.00041864802823847355,
+        -0.0003315366880144571, -1.718568699278971e-05, 7.223491313752218e-05, -1.707463880428579e-05,
+        -1.084597576497166e-05, 8.061179099268756e-06, -5.695201919531442e-07,
+        -1.8235626655010977e-06, 1.015845321443753e-06, 1.1284203744337992e-09,
+        -3.08596836621211e-07, 1.6133264291034663e-07, 2.25666029341849e-08, -5.673492628154457e-08,
+        1.2404949083469025e-08, 7.641598176927699e-09, -3.0411458257171924e-09,
+    ],
+);
+
+/// The first of a pair for `f32`, and the second for `f64`.
+fn by_type<T>(x: Formula<'_, '_>, (single, double): (T, T)) -> T {
+    if x.dtype() == F32 { single } else { double }
+}
+
+/// The coefficients `sign^k / (first + step k)!` of a Taylor series.
+fn taylor(first: u32, step: u32, sign: f64, count: u32) -> Vec<f64> {
+    let factorial = |n: u32| (1..=n).map(f64::from).product::<f64>();
+    (0..count).map(|k| sign.powi(k as i32) / factorial(first + step * k)).collect()
+}
+
+fn recip<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    if x.dtype() == F32 { x.apply(Operator::RoughRecip, &[]) } else { x.like(1.0) / x }
+}
+
+fn exp2<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    if x.dtype() == F32 {
+        return x.apply(Operator::Exp2, &[]);
+    }
+    let x = x.max(-1100.0).min(1100.0);
+    scaled_exp((x - x.round()) * LN_2, x.round())
+}
+
+fn exp<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    let less = |x: Formula<'a, 'b>, doublings: Formula<'a, 'b>| {
+        doublings.fma(-by_type(x, LN_2_REST), doublings.fma(-LN_2, x))
+    };
+    if x.dtype() == F32 {
+        // What rounding the product lost comes back as a factor.
+        let lost = less(x, x * LOG2_E);
+        return exp2(x * LOG2_E) * x.abs().lt(128.0).pick(lost + 1.0, x.like(1.0));
+    }
+    let x = x.max(-800.0).min(800.0);
+    let doublings = (x * LOG2_E).round();
+    scaled_exp(less(x, doublings), doublings)
+}
+
+/// `e^rest 2^doublings` in `f64`, in two steps so that it overflows and underflows rightly.
+fn scaled_exp<'a, 'b>(rest: Formula<'a, 'b>, doublings: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    let power = |exponent: Formula<'a, 'b>| ((exponent + 1023).to(I64) << 52).bitcast(F64);
+    let whole = doublings.to(I32);
+    rest.polynomial(&taylor(0, 1, 1.0, 14)) * power(whole >> 1) * power(whole - (whole >> 1))
+}
+
+fn tanh<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    let small = (x * x * (x * x).polynomial(by_type(x, TANH))).fma(x, x);
+    let large = recip(exp2(x.abs() * (2.0 * LOG2_E)) + 1.0).fma(-2.0, 1.0);
+    x.abs().lt(0.62).pick(small, x.lt(0.0).pick(-large, large))
+}
+
+fn erf<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    let large = x.like(1.0) - tail(x.abs());
+    x.abs().lt(1.0).pick(x * (x * x).polynomial(by_type(x, ERF)), x.lt(0.0).pick(-large, large))
+}
+
+/// `erfc` of a number that is not negative.
+fn tail<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    if x.dtype() == F32 {
+        let t = recip(x.fma(0.5, 1.0));
+        return t * t.fma(2.0, -1.0).polynomial(ERFC.0) * exp2(x * x * -LOG2_E);
+    }
+    let x = x.min(28.0);
+    let (t, square) = (recip(x.fma(0.5, 1.0)), x * x);
+    t * t.fma(2.0, -1.0).polynomial(ERFC.1) * ((-x).fma(x, square) + 1.0) * exp(-square)
+}
+
+/// `finish` gets the exponent of `x`, and the natural logarithm of what is left.
+fn log<'a, 'b>(
+    x: Formula<'a, 'b>,
+    finish: impl Fn(Formula<'a, 'b>, Formula<'a, 'b>) -> Formula<'a, 'b>,
+) -> Formula<'a, 'b> {
+    let (integer, fraction_bits, terms) = by_type(x, ((I32, 23, 5), (I64, 52, 11)));
+    let tiny = x.lt(by_type(x, (f32::MIN_POSITIVE.into(), f64::MIN_POSITIVE)));
+    let bits = tiny.pick(x * 2f64.powi(64), x).bitcast(integer);
+    let exponent = (bits - x.like(SQRT_2 / 2.0).bitcast(integer)) >> fraction_bits;
+    let rest = (bits - (exponent << fraction_bits)).bitcast(x.dtype());
+    let exponent = tiny.pick(exponent - 64, exponent).to(x.dtype());
+    // ln r = 2 atanh((r - 1) / (r + 1)).
+    let s = (rest - 1.0) / (rest + 1.0);
+    let series: Vec<_> = (0..terms).map(|k| 2.0 / f64::from(2 * k + 1)).collect();
+    let value = finish(exponent, s * (s * s).polynomial(&series));
+    let special = x.eq(0.0).pick(f64::NEG_INFINITY, x.lt(0.0).pick(f64::NAN, x));
+    (x.like(0.0).lt(x) & x.lt(f64::INFINITY)).pick(value, special)
+}
+
+/// In `f64`, with the special cases of C.
+fn pow<'a, 'b>(x: Formula<'a, 'b>, y: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    let size = exp2(y * log(x.abs(), |exponent, rest| rest.fma(LOG2_E, exponent)));
+    let size = (y.eq(0.0) | x.abs().eq(1.0) & y.eq(y) | x.eq(1.0)).pick(1.0, size);
+    let whole = y.round().eq(y);
+    let odd = whole & !(y * 0.5).round().eq(y * 0.5);
+    let signed = (x.bitcast(I64).lt(0) & odd).pick(-size, size);
+    (x.lt(0.0) & x.abs().lt(f64::INFINITY) & !whole).pick(f64::NAN, signed)
+}
+
+/// `sin(x + quarters pi / 2)`, with the argument reduced in `f64`.
+fn sine<'a, 'b>(x: Formula<'a, 'b>, quarters: i64) -> Formula<'a, 'b> {
+    let turns = (x.to(F64) * FRAC_2_PI).round();
+    let rest = HALF_PI.iter().fold(x.to(F64), |rest, &part| turns.fma(-part, rest));
+    let rest = rest.to(x.dtype()).max(-1.0).min(1.0);
+    let (square, terms) = (rest * rest, by_type(x, (6, 10)));
+    let quadrant = turns.to(I64).to(I32) + quarters;
+    let odd = rest * square.polynomial(&taylor(1, 2, -1.0, terms));
+    let value = (quadrant & 1).eq(0).pick(odd, square.polynomial(&taylor(0, 2, -1.0, terms)));
+    (quadrant & 2).eq(0).pick(value, -value)
+}

@@ -1,0 +1,136 @@
+//! Scans and sorts as networks of remaps and element-wise steps, and the CPU's reductions too.
+//!
+//! Each step's partner is a linear function of the lane's bits, so on a GPU the layout algebra makes
+//! it a renaming of registers, a shuffle or a trip through shared memory, whichever is enough.
+
+use crate::Target;
+use crate::element::{DType, Operator};
+use crate::symbolic::Expr;
+use crate::tile::{Block, Builder, Op, Pass, Value, inline};
+
+pub struct Networks {
+    pub target: Target,
+}
+
+impl Pass for Networks {
+    fn expand(&self, builder: &mut Builder, op: &Op) -> Option<Vec<Value>> {
+        let (Op::Reduce { axis, inputs, .. }
+        | Op::Scan { axis, inputs, .. }
+        | Op::Sort { axis, inputs }) = op
+        else {
+            return None;
+        };
+        let mut line = Line { shape: builder.shape(inputs[0]), builder, axis: *axis };
+        match op {
+            Op::Reduce { combine, .. } => {
+                (self.target == Target::Cpu).then(|| line.reduce(inputs, combine))
+            }
+            Op::Scan { combine, .. } => Some(line.scan(inputs, combine)),
+            _ => Some(line.sort(inputs)),
+        }
+    }
+}
+
+/// Builds tiles of one shape, and moves their lanes along one axis.
+struct Line<'a> {
+    builder: &'a mut Builder,
+    shape: Vec<Expr>,
+    axis: usize,
+}
+
+impl Line<'_> {
+    /// Folds the line onto its first part, again and again.
+    fn reduce(&mut self, inputs: &[Value], combine: &Block) -> Vec<Value> {
+        let mut tiles = inputs.to_vec();
+        while self.length() > 1 {
+            let parts = if self.length() % 2 == 0 { 2 } else { self.length() };
+            self.shape[self.axis] = (self.length() / parts).into();
+            let whole = std::mem::take(&mut tiles);
+            tiles = self.fetch(&whole, self.lane());
+            for part in 1..parts {
+                let next = self.fetch(&whole, self.lane() + part * self.length());
+                tiles = inline(self.builder, combine, &[tiles, next].concat());
+            }
+        }
+        tiles
+    }
+
+    /// Sklansky's network: the upper half of each block takes in the last lane of the lower half.
+    fn scan(&mut self, inputs: &[Value], combine: &Block) -> Vec<Value> {
+        let mut tiles = inputs.to_vec();
+        for half in powers_below(self.length()) {
+            let earlier =
+                self.fetch(&tiles, self.lane().floor_div(2 * half) * (2 * half) + half - 1);
+            let combined = inline(self.builder, combine, &[&earlier[..], &tiles].concat());
+            let upper = self.builder.test(self.bit(half) - 1, &self.shape);
+            tiles = self.select(upper, &combined, &tiles);
+        }
+        tiles
+    }
+
+    /// Batcher's bitonic network, on a line padded with the greatest value.
+    fn sort(&mut self, inputs: &[Value]) -> Vec<Value> {
+        let length = self.length();
+        self.shape[self.axis] = ((length as u64).next_power_of_two() as i64).into();
+        let inside = self.builder.test(-self.lane() + length - 1, &self.shape);
+        let greatest =
+            |&input: &Value| self.builder.number(self.builder.dtype(input), f64::INFINITY);
+        let padding: Vec<_> = inputs.iter().map(greatest).collect();
+        let padded = self.fetch(inputs, self.lane());
+        let mut tiles = self.select(inside, &padded, &padding);
+        for half in powers_below(self.length()) {
+            for distance in powers_below(2 * half).into_iter().rev() {
+                let partners = self
+                    .fetch(&tiles, self.lane() + distance - self.bit(distance) * (2 * distance));
+                let smaller = self.precedes(&partners, &tiles);
+                let [upper, falling] =
+                    [distance, 2 * half].map(|b| self.builder.test(self.bit(b) - 1, &self.shape));
+                let wants_larger = self.builder.map(Operator::Xor, &[upper, falling]);
+                let swaps = self.builder.map(Operator::Xor, &[smaller, wants_larger]);
+                tiles = self.select(swaps, &partners, &tiles);
+            }
+        }
+        self.shape[self.axis] = length.into();
+        self.fetch(&tiles, self.lane())
+    }
+
+    fn precedes(&mut self, a: &[Value], b: &[Value]) -> Value {
+        let never = self.builder.number(DType::Bool, 0.0);
+        a.iter().zip(b).rev().fold(never, |later, (&a, &b)| {
+            let [less, equal] =
+                [Operator::Less, Operator::Equal].map(|op| self.builder.map(op, &[a, b]));
+            let tied = self.builder.all(&[equal, later]);
+            self.builder.map(Operator::Or, &[less, tied])
+        })
+    }
+
+    fn length(&self) -> i64 {
+        self.shape[self.axis].offset()
+    }
+
+    fn lane(&self) -> Expr {
+        self.builder.lanes(&self.shape).swap_remove(self.axis)
+    }
+
+    /// The bit of the lane that has this weight.
+    fn bit(&self, weight: i64) -> Expr {
+        self.lane().floor_div(weight).modulo(2)
+    }
+
+    fn fetch(&mut self, tiles: &[Value], index: Expr) -> Vec<Value> {
+        let mut coordinates = self.builder.lanes(&self.shape);
+        coordinates[self.axis] = index;
+        tiles
+            .iter()
+            .map(|&tile| self.builder.remap(tile, coordinates.clone(), &self.shape))
+            .collect()
+    }
+
+    fn select(&mut self, condition: Value, then: &[Value], otherwise: &[Value]) -> Vec<Value> {
+        then.iter().zip(otherwise).map(|(&a, &b)| self.builder.select(condition, a, b)).collect()
+    }
+}
+
+fn powers_below(limit: i64) -> Vec<i64> {
+    (0..62).map(|bit| 1 << bit).take_while(|&power| power < limit).collect()
+}

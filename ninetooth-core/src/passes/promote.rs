@@ -1,0 +1,100 @@
+//! Moves all arithmetic to 32 and 64 bits, and splits conversions into steps that devices have.
+//!
+//! Afterwards a narrower type is only moved, selected, bit-cast, or converted: an integer to or from
+//! another integer, and a float to or from `f32`. Every conversion still rounds just once.
+
+use super::formula::{Formula, build};
+use crate::Target;
+use crate::element::DType::{self, *};
+use crate::element::{Format, Operator};
+use crate::tile::{Builder, Op, Pass, Value};
+
+pub struct Promote {
+    pub target: Target,
+}
+
+impl Pass for Promote {
+    fn expand(&self, builder: &mut Builder, op: &Op) -> Option<Vec<Value>> {
+        let Op::Map(operator, operands) = op else { return None };
+        build(builder, operands, |operands| {
+            let (first, dtype) = (operands[0], operands[0].dtype());
+            match *operator {
+                Operator::Convert(to) => Some(self.convert(first, to)),
+                Operator::Equal if dtype == Bool => Some(!(first ^ operands[1])),
+                Operator::Select | Operator::Bitcast(_) => None,
+                _ if dtype == dtype.promoted() => None,
+                operator => {
+                    let mut wide: Vec<_> =
+                        operands.iter().map(|&x| self.convert(x, dtype.promoted())).collect();
+                    if let Operator::Shl | Operator::Shr = operator {
+                        wide[1] = wide[1] & i64::from(dtype.bits() - 1);
+                    }
+                    let result = wide[0].apply(operator, &wide[1..]);
+                    Some(if result.dtype() == Bool { result } else { self.convert(result, dtype) })
+                }
+            }
+        })
+    }
+}
+
+impl Promote {
+    fn convert<'a, 'b>(&self, x: Formula<'a, 'b>, to: DType) -> Formula<'a, 'b> {
+        let has_fp8 = matches!(self.target, Target::Gpu(arch) if arch.capability >= 90);
+        match (x.dtype(), to) {
+            (from, to) if from == to || from.is_integer() && to.is_integer() => x.to(to),
+            (Bool, _) => x.pick(1, x.constant(to, 0)),
+            (F8E4M3 | F8E5M2, F32) if !has_fp8 => decode_fp8(x),
+            (F32, F8E4M3 | F8E5M2) if !has_fp8 => encode_fp8(x, to),
+            (from, F32) if from.is_float() => x.to(F32),
+            (from, _) if from != from.promoted() => {
+                self.convert(self.convert(x, from.promoted()), to)
+            }
+            (_, Bool) => !x.eq(0),
+            (_, I8 | I16 | U8 | U16) => {
+                let (least, greatest) = to.integer_range();
+                x.to(I32).max(least as i64).min(greatest as i64).to(to)
+            }
+            (F32, _) => x.to(to),
+            _ if to == to.promoted() => x.to(to),
+            (F64, _) => self.convert(round_to_odd(x), to),
+            (I64 | U64, _) => {
+                let exact = x.to(F64).abs().lt(2f64.powi(53)) | (x & 0x7ff).eq(0);
+                self.convert(exact.pick(x, x & !0x7ff | 0x800).to(F64), to)
+            }
+            _ => self.convert(x.to(F64), to),
+        }
+    }
+}
+
+/// An `f32` that rounds to any narrower float as the `f64` itself would.
+fn round_to_odd<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    let nearest = x.to(F32);
+    let (bits, size) = (nearest.bitcast(U32), nearest.to(F64).abs());
+    let toward_zero = x.abs().lt(size).pick(bits - 1, bits);
+    size.eq(x.abs()).pick(bits, toward_zero | 1).bitcast(F32)
+}
+
+fn encode_fp8<'a, 'b>(x: Formula<'a, 'b>, to: DType) -> Formula<'a, 'b> {
+    let format = Format::of(to);
+    let (bias, kept) = (format.bias(), format.fraction_bits);
+    let dropped = i64::from(23 - kept);
+    let size = x.abs().min(format.decode(format.largest));
+    let bits = size.bitcast(U32);
+    let rounded = (bits + ((1 << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
+    let normal = rounded - i64::from((127 - bias) << kept);
+    let subnormal = (size * 2f64.powi(bias - 1 + kept)).to(U32);
+    let magnitude = size.lt(2f64.powi(1 - bias)).pick(subnormal, normal);
+    (!x.eq(x)).pick(0x7f, magnitude | x.bitcast(U32) >> 24 & 0x80).to(U8).bitcast(to)
+}
+
+fn decode_fp8<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    let format = Format::of(x.dtype());
+    let bits = x.bitcast(U8).to(U32);
+    let magnitude = bits & 0x7f;
+    let moved = (magnitude << i64::from(23 - format.fraction_bits)).bitcast(F32);
+    let finite = moved * 2f64.powi(127 - format.bias());
+    let beyond = magnitude.eq(format.largest as i64 + 1);
+    let special = beyond.pick(format.decode(format.largest + 1), finite.like(f64::NAN));
+    let size = magnitude.le(format.largest as i64).pick(finite, special);
+    (size.bitcast(U32) | (bits & 0x80) << 24).bitcast(F32)
+}

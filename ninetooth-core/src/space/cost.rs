@@ -1,0 +1,188 @@
+//! The cost model: a guess at a config's time, from counts of bytes, instructions and waits.
+//!
+//! It has to rank configs, not to predict them. Its constants are those of an H100 and of a desktop
+//! CPU; other devices differ in scale more than in order.
+
+use super::Machine;
+use crate::Target;
+use crate::passes::{Program, evaluate};
+use crate::symbolic::{Expr, Var};
+use crate::tile::{Access, Block, Op, TileType};
+
+/// Bytes per microsecond for each multiprocessor: its share of the bus, and the most it can pull.
+const BUS_SHARE: f64 = 23e3;
+const PULL: f64 = 60e3;
+/// Microseconds to fetch from memory, to meet at a barrier, and for the GPU to start one block.
+const FETCH: f64 = 0.7;
+const BARRIER: f64 = 0.08;
+const DISPATCH: f64 = 0.0006;
+/// Instructions per microsecond that one multiprocessor issues, counted by warp, and that one warp
+/// does alone.
+const ISSUE: f64 = 5000.0;
+const ISSUE_ALONE: f64 = 600.0;
+/// A tensor smaller than this is read from the cache the second time.
+const CACHED: f64 = 16e6;
+
+/// What one `apply` does, before warps are chosen.
+#[derive(Default)]
+pub struct Model {
+    pub largest_tile: f64,
+    programs: f64,
+    work: Vec<Work>,
+    /// Bytes that all programs move, weighted by how well the memory system takes them.
+    traffic: f64,
+    /// Times that one program waits for memory, and that it reduces.
+    fetches: f64,
+    reductions: f64,
+    /// The most bytes that one block of statements loads.
+    held: f64,
+    /// Contiguous pieces that one program moves.
+    pieces: f64,
+}
+
+/// One statement.
+struct Work {
+    elements: f64,
+    runs: f64,
+    /// For an access, its widest vector in elements.
+    width: Option<f64>,
+}
+
+impl Model {
+    pub fn of(program: &Program, arguments: &[i64]) -> Model {
+        let mut model = Model { programs: program.count(arguments) as f64, ..Model::default() };
+        let mut moved = vec![0.0; program.tensors.len()];
+        model.count(program, arguments, &program.function.body, 1.0, &mut moved);
+        for (storage, moved) in program.tensors.iter().zip(moved) {
+            let sizes = storage.shape.iter().map(|size| evaluate(size, arguments) as f64);
+            let (size, moved) =
+                (sizes.product::<f64>() * storage.dtype.size() as f64, moved * model.programs);
+            model.traffic +=
+                moved.min(size) + (moved - size).max(0.0) * if size < CACHED { 0.1 } else { 0.8 };
+        }
+        model
+    }
+
+    fn count(
+        &mut self,
+        program: &Program,
+        arguments: &[i64],
+        block: &Block,
+        runs: f64,
+        moved: &mut [f64],
+    ) {
+        let mut loaded = 0.0;
+        for statement in &block.statements {
+            match &statement.op {
+                Op::For { start, end, body, .. } => {
+                    let known = |var| {
+                        if let Var::Argument(index) = var { Some(arguments[index]) } else { None }
+                    };
+                    let trips = (end - start).range_given(&known).high.clamp(0, 1 << 24);
+                    self.count(program, arguments, body, runs * trips as f64, moved);
+                }
+                Op::While { body, .. } => self.count(program, arguments, body, runs * 8.0, moved),
+                Op::If { then, otherwise, .. } => {
+                    [then, otherwise]
+                        .iter()
+                        .for_each(|side| self.count(program, arguments, side, runs / 2.0, moved));
+                }
+                op => {
+                    let across =
+                        matches!(op, Op::Reduce { .. } | Op::Scan { .. } | Op::Sort { .. });
+                    let tile =
+                        if across { Some(program.function.ty(op.operands()[0])) } else { None };
+                    let Some(tile) = tile.or(program.function.domain(statement)) else { continue };
+                    let (elements, size) = (tile.elements() as f64, tile.dtype.size() as f64);
+                    self.largest_tile = self.largest_tile.max(elements);
+                    self.reductions += if across { runs } else { 0.0 };
+                    let width = op.access().map(|access| {
+                        let piece = contiguous_elements(program, arguments, access, tile);
+                        let waste = (32.0 / (piece * size)).max(1.0)
+                            * (1.0 + 8.0 / (piece * size).max(32.0));
+                        moved[access.tensor] +=
+                            runs * elements * size * if piece < elements { waste } else { 1.0 };
+                        self.pieces += runs * elements / piece;
+                        loaded += if op.writes() { 0.0 } else { elements * size };
+                        program
+                            .contiguity(access, tile)
+                            .map_or(1.0, |contiguity| contiguity.width as f64)
+                    });
+                    if !matches!(op, Op::Constant(_) | Op::Scalar(_) | Op::Remap(..)) {
+                        let steps = if matches!(op, Op::Scan { .. } | Op::Sort { .. }) {
+                            elements.log2()
+                        } else {
+                            1.0
+                        };
+                        self.work.push(Work { elements, runs: runs * steps, width });
+                    }
+                }
+            }
+        }
+        self.fetches += if loaded > 0.0 { runs } else { 0.0 };
+        self.held = self.held.max(loaded);
+    }
+
+    /// In microseconds.
+    pub fn time(&self, machine: &Machine, warps: usize) -> f64 {
+        let processors = machine.processors as f64;
+        let turns = (self.programs / processors).ceil();
+        if machine.target == Target::Cpu {
+            // Tiles that leave the first-level cache are slower for each element.
+            let each = 1e-4 * (1.0 + self.largest_tile / 8192.0);
+            let statements: f64 =
+                self.work.iter().map(|work| work.runs * (0.03 + work.elements * each)).sum();
+            return turns * (statements + self.pieces * 0.05);
+        }
+        let (warps, threads) = (warps as f64, 32.0 * warps as f64);
+        let share = |elements: f64| (elements / threads).max(1.0);
+        let cost = |work: &Work| match work.width {
+            Some(width) => 8.0 * share(work.elements) / width.min(share(work.elements)),
+            None => 1.5 * share(work.elements),
+        };
+        let instructions =
+            20.0 + 15.0 * self.reductions + self.work.iter().map(|w| w.runs * cost(w)).sum::<f64>();
+        let kept = if self.reductions > 0.0 { share(self.largest_tile) } else { 0.0 };
+        let registers = 20.0 + self.held / threads / 3.0 + kept;
+        let spills = (registers / (65536.0 / threads).min(255.0)).max(1.0).powi(2);
+        let resident =
+            (65536.0 / (registers * threads)).min(2048.0 / threads).clamp(1.0, 32.0).floor();
+        let barriers = if warps > 1.0 { self.reductions * BARRIER } else { 0.0 };
+        let lifetime = self.fetches * FETCH + barriers + instructions / ISSUE_ALONE;
+        let each = self.traffic / self.programs.max(1.0);
+        let limits = [
+            // The last blocks run on a bus that is no longer full.
+            (self.traffic / processors + each * resident.min(turns) / 4.0) / BUS_SHARE,
+            turns * each / PULL,
+            turns * warps * instructions / ISSUE,
+            (turns / resident).ceil() * lifetime,
+            self.programs * DISPATCH,
+        ];
+        // Limits that are close to each other overlap badly.
+        spills * limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
+    }
+}
+
+/// How many lanes of the first program's tile are next to each other in memory.
+fn contiguous_elements(
+    program: &Program,
+    arguments: &[i64],
+    access: &Access,
+    tile: &TileType,
+) -> f64 {
+    let offset: Expr = program.offset(access);
+    let at = |axis: usize| {
+        offset.evaluate(&|var| match var {
+            Var::Argument(index) => arguments[index],
+            _ => i64::from(var == Var::Lane(axis)),
+        })
+    };
+    let extents = tile.extents();
+    let step = |axis: usize| {
+        (at(axis).saturating_sub(at(usize::MAX)).unsigned_abs() as f64, extents[axis] as f64)
+    };
+    let mut axes: Vec<_> = (0..extents.len()).map(step).collect();
+    axes.sort_by(|a, b| a.0.total_cmp(&b.0));
+    axes.into_iter()
+        .fold(1.0, |piece, (step, extent)| if step <= piece { piece * extent } else { piece })
+}

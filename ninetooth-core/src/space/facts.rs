@@ -1,0 +1,170 @@
+//! What code may assume of a launch. Launches with equal facts share their code.
+
+use crate::passes::{evaluate, size_class};
+use crate::symbolic::{Expr, Var};
+use crate::trace::{Argument, Source, Trace};
+use crate::{Error, Result, error, limits};
+
+/// The arguments of one launch, checked against a trace.
+pub struct Binding {
+    /// Indexed by `Var::Argument`.
+    pub values: Vec<i64>,
+    pub facts: Facts,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Facts {
+    symbols: Vec<Fact>,
+    /// For each tensor, in bytes.
+    pub alignments: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Fact {
+    Exactly(i64),
+    /// A stride that is the next dimension's size times its stride, or 1 if it is the last.
+    Packed,
+    /// A multiple of `unit`, in `low..=high` units.
+    Multiple {
+        unit: i64,
+        low: i64,
+        high: i64,
+    },
+}
+
+impl Binding {
+    /// Fails if shapes disagree, or a requirement that needs no block size does not hold.
+    pub fn new(trace: &Trace, arguments: &[Argument<'_>]) -> Result<Binding> {
+        let values = trace.signature.bind(arguments)?;
+        for requirement in trace.requirements.iter().filter(|r| !super::names_meta(&r.holds)) {
+            if evaluate(&requirement.holds, &values) < 0 {
+                let message = requirement.message(&|expr| match super::names_meta(expr) {
+                    true => trace.show(expr),
+                    false => evaluate(expr, &values).to_string(),
+                });
+                return Err(requirement
+                    .site
+                    .into_iter()
+                    .fold(error!(Shape, "{message}"), Error::at));
+            }
+        }
+        Ok(Binding { facts: Facts::new(trace, arguments, &values), values })
+    }
+
+    /// For each size, the power of two above it. Launches with equal facts and buckets share a
+    /// tuning result.
+    pub fn buckets(&self, trace: &Trace) -> Vec<u64> {
+        let sizes = trace.signature.symbols.iter().zip(&self.values);
+        let sizes = sizes.filter(|(symbol, _)| !matches!(symbol.source, Source::Stride { .. }));
+        sizes.map(|(_, &value)| (value as u64).next_power_of_two()).collect()
+    }
+}
+
+impl Facts {
+    fn new(trace: &Trace, arguments: &[Argument<'_>], values: &[i64]) -> Facts {
+        let signature = &trace.signature;
+        let geometry = |tensor| signature.geometry(arguments, tensor);
+        // Divisibility widens accesses only along a unit stride, and every fact costs a variant.
+        let contiguous = signature.tensors.iter().enumerate().flat_map(|(tensor, info)| {
+            info.shape
+                .iter()
+                .zip(geometry(tensor).1)
+                .filter(|(_, stride)| **stride == 1)
+                .map(|(size, _)| size)
+        });
+        let contiguous = named_in(contiguous, values.len());
+        let types = trace.stages.iter().flat_map(|stage| &stage.function.types);
+        let in_tiles = named_in(types.flat_map(|ty| &ty.shape), values.len());
+        let fact = |(index, symbol): (usize, &crate::trace::ArgumentSymbol)| {
+            let value = values[index];
+            let unit = 1 << value.trailing_zeros().min(4);
+            let unit = match symbol.source {
+                Source::Stride { tensor, axis } => {
+                    let (shape, strides, _) = geometry(tensor);
+                    if is_packed(shape, strides, axis) {
+                        return Fact::Packed;
+                    }
+                    unit
+                }
+                Source::Size { .. } if !contiguous[index] => 1,
+                _ => unit,
+            };
+            let class = size_class(value);
+            if value <= 1 || symbol.constexpr || in_tiles[index] && value == class {
+                Fact::Exactly(value)
+            } else if in_tiles[index] {
+                let below = class - (1 << value.ilog2().saturating_sub(2));
+                Fact::Multiple { unit, low: below / unit + 1, high: class / unit }
+            } else {
+                Fact::Multiple {
+                    unit,
+                    low: if unit == 1 { 2 } else { 1 },
+                    high: limits::SIZE / unit,
+                }
+            }
+        };
+        Facts {
+            symbols: signature.symbols.iter().enumerate().map(fact).collect(),
+            alignments: (0..signature.tensors.len()).map(|tensor| geometry(tensor).2).collect(),
+        }
+    }
+
+    /// The values of the symbols of specialised code, which counts each in its own unit.
+    pub fn reduce(&self, values: &[i64]) -> Vec<i64> {
+        let reduce = |(fact, &value): (&Fact, &i64)| match fact {
+            Fact::Multiple { unit, .. } => value / unit,
+            _ => value,
+        };
+        self.symbols.iter().zip(values).map(reduce).collect()
+    }
+
+    /// Each argument of the trace in terms of those symbols.
+    pub fn substitutions(&self, trace: &Trace) -> Vec<Expr> {
+        let mut exprs: Vec<Expr> = (self.symbols.iter().enumerate())
+            .map(|(index, fact)| match *fact {
+                Fact::Exactly(value) => value.into(),
+                Fact::Packed => 1.into(),
+                Fact::Multiple { unit, low, high } => {
+                    Expr::symbol(Var::Argument(index), low, high) * unit
+                }
+            })
+            .collect();
+        for (index, symbol) in trace.signature.symbols.iter().enumerate().rev() {
+            let (Source::Stride { tensor, axis }, Fact::Packed) =
+                (symbol.source, self.symbols[index])
+            else {
+                continue;
+            };
+            let info = &trace.signature.tensors[tensor];
+            if let (Some(size), Some(stride)) =
+                (info.shape.get(axis + 1), info.strides.get(axis + 1))
+            {
+                exprs[index] = (size * stride).substitute(&|symbol| match symbol.var {
+                    Var::Argument(other) => Some(exprs[other].clone()),
+                    _ => None,
+                });
+            }
+        }
+        exprs
+    }
+}
+
+/// A dimension of size 1 is never stepped along, so it counts as packed whatever its stride.
+fn is_packed(shape: &[usize], strides: &[usize], axis: usize) -> bool {
+    let next = (axis + 1..shape.len()).find(|&next| shape[next] != 1);
+    shape[axis] == 1
+        || Some(strides[axis])
+            == next.map_or(Some(1), |next| shape[next].checked_mul(strides[next]))
+}
+
+fn named_in<'a>(exprs: impl Iterator<Item = &'a Expr>, count: usize) -> Vec<bool> {
+    let mut named = vec![false; count];
+    for expr in exprs {
+        expr.for_each_var(&mut |var| {
+            if let Var::Argument(index) = var {
+                named[index] = true;
+            }
+        });
+    }
+    named
+}

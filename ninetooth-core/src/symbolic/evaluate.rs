@@ -1,0 +1,110 @@
+//! Values of expressions: at one point, or along a line for as long as they stay affine.
+
+use super::{Binary, Expr, Node, Symbol, Var};
+
+/// `value + slope * step` for every step in `0..length`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub value: i64,
+    pub slope: i64,
+    pub length: i64,
+}
+
+impl Expr {
+    /// The value, saturating where it overflows.
+    pub fn evaluate(&self, value_of: &impl Fn(Var) -> i64) -> i64 {
+        self.evaluate_symbols(&|symbol| value_of(symbol.var))
+    }
+
+    pub(super) fn evaluate_symbols(&self, value_of: &dyn Fn(&Symbol) -> i64) -> i64 {
+        let mut sum = i128::from(self.constant);
+        for term in &self.terms {
+            let factors = term.factors.iter().map(|atom| match atom.node() {
+                Node::Symbol(symbol) => value_of(symbol),
+                Node::Binary(op, a, b) => {
+                    let [a, b] = [a, b].map(|x| Run::flat(x.evaluate_symbols(value_of)));
+                    a.binary(*op, b).value
+                }
+            });
+            let product =
+                factors.map(i128::from).fold(term.coefficient.into(), i128::saturating_mul);
+            sum = sum.saturating_add(product);
+        }
+        sum.clamp(i64::MIN.into(), i64::MAX.into()) as i64
+    }
+
+    /// Follows the expression while its variables move along their runs. One division then serves
+    /// a whole row of addresses, which is how the CPU finds what it can copy in one piece.
+    pub fn run(&self, run_of: &impl Fn(Var) -> Run) -> Run {
+        let mut sum = Run::flat(self.constant);
+        for term in &self.terms {
+            let mut product = Run::flat(term.coefficient);
+            for atom in &term.factors {
+                product = product.times(match atom.node() {
+                    Node::Symbol(symbol) => run_of(symbol.var),
+                    Node::Binary(op, a, b) => a.run(run_of).binary(*op, b.run(run_of)),
+                });
+            }
+            sum = sum.plus(product);
+        }
+        sum
+    }
+}
+
+impl Run {
+    /// A value that never changes.
+    pub fn flat(value: i64) -> Run {
+        Run { value, slope: 0, length: i64::MAX }
+    }
+
+    /// A value about whose next step nothing is known.
+    pub fn single(value: i64) -> Run {
+        Run { value, slope: 0, length: 1 }
+    }
+
+    /// For how many steps it stays on its side of the line between -1 and 0.
+    pub fn same_sign(self) -> i64 {
+        let steps = match (self.value >= 0, self.slope) {
+            (true, ..0) => self.value / self.slope.saturating_neg(),
+            (false, 1..) => !self.value / self.slope,
+            _ => i64::MAX,
+        };
+        self.length.min(steps.saturating_add(1))
+    }
+
+    fn plus(self, other: Run) -> Run {
+        Run {
+            value: self.value.wrapping_add(other.value),
+            slope: self.slope.wrapping_add(other.slope),
+            length: self.length.min(other.length),
+        }
+    }
+
+    fn times(self, other: Run) -> Run {
+        let curved = self.slope != 0 && other.slope != 0;
+        let slope = self.value.wrapping_mul(other.slope);
+        Run {
+            value: self.value.wrapping_mul(other.value),
+            slope: slope.wrapping_add(self.slope.wrapping_mul(other.value)),
+            length: if curved { 1 } else { self.length.min(other.length) },
+        }
+    }
+
+    fn binary(self, op: Binary, other: Run) -> Run {
+        let length = self.length.min(other.length);
+        if let Binary::Min | Binary::Max = op {
+            let value = self.value.saturating_sub(other.value);
+            let excess = Run { value, slope: self.slope.saturating_sub(other.slope), length };
+            let chosen = if (excess.value >= 0) == (op == Binary::Max) { self } else { other };
+            return Run { length: excess.same_sign(), ..chosen };
+        }
+        let divisor = other.value.max(1);
+        let length = if other.slope == 0 { length } else { 1 };
+        let rest = Run { value: self.value.rem_euclid(divisor), slope: self.slope, length };
+        let length = rest.same_sign().min(Run { value: rest.value - divisor, ..rest }.same_sign());
+        match op {
+            Binary::Div => Run { value: self.value.div_euclid(divisor), slope: 0, length },
+            _ => Run { length, ..rest },
+        }
+    }
+}

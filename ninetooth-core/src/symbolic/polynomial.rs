@@ -1,0 +1,172 @@
+//! Sums and products, kept in normal form.
+
+use std::iter::{Product, Sum};
+use std::ops::{Add, Mul, Neg, Sub};
+
+use super::{Atom, Expr, Term, Var};
+
+impl Expr {
+    /// Sorts and merges any list of terms. One with no factors joins the constant.
+    pub fn from_terms(mut unsorted: Vec<Term>, mut constant: i64) -> Expr {
+        unsorted.sort_unstable_by(|a, b| a.factors.cmp(&b.factors));
+        let mut terms: Vec<Term> = Vec::with_capacity(unsorted.len());
+        for term in unsorted {
+            match terms.last_mut() {
+                _ if term.factors.is_empty() => {
+                    constant = constant.saturating_add(term.coefficient)
+                }
+                Some(last) if last.factors == term.factors => {
+                    last.coefficient = last.coefficient.saturating_add(term.coefficient);
+                }
+                _ => terms.push(term),
+            }
+        }
+        terms.retain(|term| term.coefficient != 0);
+        Expr { terms, constant }
+    }
+
+    /// The greatest common divisor of the coefficients, without the constant. 0 for a constant.
+    pub fn content(&self) -> i64 {
+        self.terms.iter().fold(0, |divisor, term| gcd(divisor, term.coefficient))
+    }
+
+    pub fn is_multiple_of(&self, divisor: i64) -> bool {
+        gcd(self.content(), self.constant) % divisor == 0
+    }
+
+    /// `(a, b)` such that this is `a * var + b`, if `var` occurs in no other way.
+    pub fn linear_in(&self, var: Var) -> Option<(Expr, Expr)> {
+        let (slope, rest) = self.split_off(|atom| atom.as_var() == Some(var));
+        let free = |expr: &Expr| !expr.mentions(|other| other == var);
+        (free(&slope) && free(&rest)).then_some((slope, rest))
+    }
+
+    /// The terms that have the chosen factor, less one occurrence of it, and the other terms.
+    pub(super) fn split_off(&self, chosen: impl Fn(&Atom) -> bool) -> (Expr, Expr) {
+        let (mut with, mut without) = (Vec::new(), Vec::new());
+        for mut term in self.terms.iter().cloned() {
+            match term.factors.iter().position(&chosen) {
+                Some(position) => {
+                    term.factors.remove(position);
+                    with.push(term);
+                }
+                None => without.push(term),
+            }
+        }
+        (Expr::from_terms(with, 0), Expr { terms: without, constant: self.constant })
+    }
+
+    /// All terms, the constant as one with no factors.
+    pub(super) fn all_terms(&self) -> impl Iterator<Item = Term> {
+        let constant = Term { factors: Vec::new(), coefficient: self.constant };
+        self.terms.iter().cloned().chain((self.constant != 0).then_some(constant))
+    }
+
+    fn plus(&self, other: &Expr) -> Expr {
+        let terms = self.terms.iter().chain(&other.terms).cloned().collect();
+        Expr::from_terms(terms, self.constant.saturating_add(other.constant))
+    }
+
+    fn minus(&self, other: &Expr) -> Expr {
+        self.plus(&-other)
+    }
+
+    fn times(&self, other: &Expr) -> Expr {
+        let mut terms = Vec::new();
+        for a in self.all_terms() {
+            for mut b in other.all_terms() {
+                b.factors.extend_from_slice(&a.factors);
+                b.factors.sort_unstable();
+                b.coefficient = b.coefficient.saturating_mul(a.coefficient);
+                terms.push(b);
+            }
+        }
+        Expr::from_terms(terms, 0)
+    }
+}
+
+pub(super) fn gcd(a: i64, b: i64) -> i64 {
+    let (mut a, mut b) = (a.unsigned_abs(), b.unsigned_abs());
+    while b != 0 {
+        (a, b) = (b, a % b);
+    }
+    i64::try_from(a).unwrap_or(1 << 62)
+}
+
+impl From<i64> for Expr {
+    fn from(constant: i64) -> Expr {
+        Expr { terms: Vec::new(), constant }
+    }
+}
+
+impl From<&Expr> for Expr {
+    fn from(expr: &Expr) -> Expr {
+        expr.clone()
+    }
+}
+
+impl From<Atom> for Expr {
+    fn from(atom: Atom) -> Expr {
+        match atom.0.range.as_point() {
+            Some(value) => value.into(),
+            None => Expr { terms: vec![Term { factors: vec![atom], coefficient: 1 }], constant: 0 },
+        }
+    }
+}
+
+macro_rules! operator {
+    ($trait:ident, $name:ident, $method:ident) => {
+        impl<R: Into<Expr>> $trait<R> for Expr {
+            type Output = Expr;
+            fn $name(self, other: R) -> Expr {
+                self.$method(&other.into())
+            }
+        }
+
+        impl<R: Into<Expr>> $trait<R> for &Expr {
+            type Output = Expr;
+            fn $name(self, other: R) -> Expr {
+                self.$method(&other.into())
+            }
+        }
+    };
+}
+
+operator!(Add, add, plus);
+operator!(Sub, sub, minus);
+operator!(Mul, mul, times);
+
+impl Neg for Expr {
+    type Output = Expr;
+    fn neg(mut self) -> Expr {
+        for term in &mut self.terms {
+            term.coefficient = term.coefficient.saturating_neg();
+        }
+        self.constant = self.constant.saturating_neg();
+        self
+    }
+}
+
+impl Neg for &Expr {
+    type Output = Expr;
+    fn neg(self) -> Expr {
+        -self.clone()
+    }
+}
+
+impl<E: Into<Expr>> Sum<E> for Expr {
+    fn sum<I: Iterator<Item = E>>(items: I) -> Expr {
+        let (mut terms, mut constant) = (Vec::new(), 0i64);
+        for item in items.map(Into::into) {
+            terms.extend(item.terms);
+            constant = constant.saturating_add(item.constant);
+        }
+        Expr::from_terms(terms, constant)
+    }
+}
+
+impl<E: Into<Expr>> Product<E> for Expr {
+    fn product<I: Iterator<Item = E>>(items: I) -> Expr {
+        items.fold(Expr::from(1), |product, item| product * item)
+    }
+}

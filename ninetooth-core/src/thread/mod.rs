@@ -1,0 +1,331 @@
+//! The thread IR: what one thread does, with one instruction for each PTX instruction.
+//!
+//! Registers are untyped bit containers, as in PTX, and may be written more than once. Each
+//! instruction carries the type that it reads them as.
+
+mod emitter;
+mod verify;
+
+pub use emitter::{Emitter, Scoped};
+pub use verify::verify;
+
+use crate::passes::evaluate;
+use crate::symbolic::Expr;
+
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    pub threads: usize,
+    pub shared_bytes: usize,
+    pub parameters: Vec<Parameter>,
+    pub instructions: Vec<Instruction>,
+}
+
+/// What the host passes, and in how many bits.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Parameter {
+    pub source: ParameterSource,
+    pub class: Class,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum ParameterSource {
+    /// The address of a tensor's first element.
+    Pointer(usize),
+    /// The bits of the scalar at this position among the kernel's parameters.
+    Scalar(usize),
+    Index(Expr),
+    /// With the shift, what replaces division by this. See [`division_constants`].
+    Multiplier(Expr),
+    Shift(Expr),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Class {
+    Predicate,
+    /// Also holds bytes, zero-extended.
+    B16,
+    B32,
+    B64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Register {
+    pub class: Class,
+    /// Unique in the kernel.
+    pub number: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operand {
+    Register(Register),
+    Immediate(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Type {
+    Predicate,
+    Bits(u32),
+    Unsigned(u32),
+    Signed(u32),
+    F16,
+    BF16,
+    F32,
+    F64,
+    F16x2,
+    BF16x2,
+    E4M3x2,
+    E5M2x2,
+}
+
+#[derive(Clone, Debug)]
+pub struct Instruction {
+    /// Runs only where this predicate is true.
+    pub guard: Option<Register>,
+    pub opcode: Opcode,
+    pub ty: Type,
+    pub destinations: Vec<Register>,
+    pub sources: Vec<Operand>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Opcode {
+    Move,
+    /// Two halves into one register, the low one first.
+    Pack,
+    Unpack,
+    Special(Special),
+    Parameter(usize),
+    /// Float arithmetic rounds to nearest, and is never fused.
+    Add,
+    Sub,
+    Mul,
+    MulHigh,
+    MulAdd,
+    /// Two 32-bit factors and a 64-bit addend.
+    MulAddWide,
+    Div,
+    Rem,
+    /// For floats, these prefer a number to NaN, and the next two prefer NaN.
+    Min,
+    Max,
+    MinNan,
+    MaxNan,
+    Neg,
+    Abs,
+    And,
+    Or,
+    Xor,
+    Not,
+    Shl,
+    Shr,
+    Compare(Comparison),
+    /// The first source if the third is true, else the second.
+    Select,
+    Sqrt,
+    RsqrtApprox,
+    RecipApprox,
+    Exp2Approx,
+    /// To the instruction's type. A pair takes its high half first.
+    Convert(Type, Rounding),
+    /// The first source is the address, here and for stores and atomics.
+    Load(Memory),
+    Store(Memory),
+    Atomic(AtomicKind),
+    /// The source of the lane whose number is given, or differs in the given bits.
+    ShuffleIndex,
+    ShuffleXor,
+    Barrier,
+    Label(u32),
+    Branch(u32),
+    /// Lets the next launch begin, and waits for the last one's writes.
+    LaunchDependents,
+    WaitForPrevious,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Special {
+    Thread,
+    Block,
+    SharedBase,
+}
+
+/// False for NaN, except `NotEqual`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Comparison {
+    Less,
+    LessEqual,
+    Equal,
+    NotEqual,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rounding {
+    /// The value fits, or is an integer that wraps.
+    Exact,
+    Nearest,
+    NearestInteger,
+    Floor,
+    Ceil,
+    Trunc,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Memory {
+    pub space: Space,
+    /// Added to the address, in bytes.
+    pub offset: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Space {
+    Global,
+    /// Global memory that other threads may be writing.
+    Contended,
+    Shared,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum AtomicKind {
+    Add,
+    Min,
+    Max,
+    CompareAndSwap,
+}
+
+pub const TRUE: Operand = Operand::Immediate(1);
+pub const ZERO: Operand = Operand::Immediate(0);
+
+impl From<Register> for Operand {
+    fn from(register: Register) -> Operand {
+        Operand::Register(register)
+    }
+}
+
+impl Class {
+    pub fn bits(self) -> u32 {
+        match self {
+            Class::Predicate => 1,
+            Class::B16 => 16,
+            Class::B32 => 32,
+            Class::B64 => 64,
+        }
+    }
+
+    /// The type that moves its registers.
+    pub fn ty(self) -> Type {
+        if self == Class::Predicate { Type::Predicate } else { Type::Bits(self.bits()) }
+    }
+}
+
+impl Type {
+    pub fn bits(self) -> u32 {
+        match self {
+            Type::Predicate => 1,
+            Type::Bits(bits) | Type::Unsigned(bits) | Type::Signed(bits) => bits,
+            Type::F16 | Type::BF16 | Type::E4M3x2 | Type::E5M2x2 => 16,
+            Type::F32 | Type::F16x2 | Type::BF16x2 => 32,
+            Type::F64 => 64,
+        }
+    }
+
+    pub fn class(self) -> Class {
+        match self.bits() {
+            1 => Class::Predicate,
+            8 | 16 => Class::B16,
+            32 => Class::B32,
+            _ => Class::B64,
+        }
+    }
+
+    pub fn is_float(self) -> bool {
+        !matches!(self, Type::Predicate | Type::Bits(_) | Type::Unsigned(_) | Type::Signed(_))
+    }
+
+    /// An integer of this width.
+    pub fn immediate(self, value: i64) -> Operand {
+        Operand::Immediate(value as u64 & u64::MAX >> (64 - self.bits()))
+    }
+}
+
+impl Opcode {
+    /// Whether it does nothing but set its destinations.
+    pub fn is_pure(self) -> bool {
+        use Opcode::*;
+        !matches!(
+            self,
+            Store(_)
+                | Atomic(_)
+                | Barrier
+                | Label(_)
+                | Branch(_)
+                | LaunchDependents
+                | WaitForPrevious
+        )
+    }
+
+    /// The type of the destinations of an instruction of type `ty`.
+    pub fn destination_type(self, ty: Type) -> Type {
+        match self {
+            Opcode::Compare(_) => Type::Predicate,
+            Opcode::MulAddWide => Type::Signed(64),
+            Opcode::Unpack => Type::Bits(ty.bits() / 2),
+            _ => ty,
+        }
+    }
+
+    /// The type of one source of an instruction of type `ty`.
+    pub fn source_type(self, ty: Type, source: usize) -> Type {
+        match (self, source) {
+            (Opcode::Pack, _) => Type::Bits(ty.bits() / 2),
+            (Opcode::Convert(from, _), _) => from,
+            (Opcode::MulAddWide, 2) => Type::Signed(64),
+            (Opcode::Shl | Opcode::Shr, 1) => Type::Unsigned(32),
+            (Opcode::Select, 2) => Type::Predicate,
+            (Opcode::Load(memory) | Opcode::Store(memory), 0) if memory.space == Space::Shared => {
+                Type::Bits(32)
+            }
+            (Opcode::Load(_) | Opcode::Store(_) | Opcode::Atomic(_), 0) => Type::Bits(64),
+            _ => ty,
+        }
+    }
+}
+
+impl Parameter {
+    /// The bits to pass, unless it is a pointer or a scalar, which the launch has.
+    pub fn value(&self, arguments: &[i64]) -> Option<u64> {
+        let constants = |divisor, bits| division_constants(evaluate(divisor, arguments), bits);
+        match &self.source {
+            ParameterSource::Pointer(_) | ParameterSource::Scalar(_) => None,
+            ParameterSource::Index(expr) => Some(evaluate(expr, arguments) as u64),
+            ParameterSource::Multiplier(divisor) => Some(constants(divisor, self.class.bits()).0),
+            ParameterSource::Shift(divisor) => Some(constants(divisor, 32).1),
+        }
+    }
+}
+
+/// `(m, s)` such that `n / divisor` is `mul_high(2 n, m) >> s`, for `0 <= n < 2^(bits - 1)`. This
+/// is Granlund and Montgomery's method, with the spare bit making room for a divisor of 1.
+pub fn division_constants(divisor: i64, bits: u32) -> (u64, u64) {
+    let divisor = divisor.max(1) as u128;
+    let shift = divisor.next_power_of_two().ilog2();
+    ((1u128 << (bits - 1 + shift)).div_ceil(divisor) as u64, shift.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::division_constants;
+
+    #[test]
+    fn multipliers_divide_exactly() {
+        for bits in [32, 64] {
+            let most = (1u128 << (bits - 1)) - 1;
+            for divisor in (1..300).chain([5461, 1 << 30, (1 << 30) + 1, most - 1, most]) {
+                let (multiplier, shift) = division_constants(divisor as i64, bits);
+                let last = most / divisor * divisor;
+                for n in [0, 1, divisor - 1, divisor, last - 1, last, most] {
+                    assert_eq!((2 * n * u128::from(multiplier)) >> bits >> shift, n / divisor);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The verifier, which debug builds run on every kernel. It checks that:
+//!
+//! - each register has the class that its instruction reads or writes, and an immediate fits it;
+//! - a guard is a predicate;
+//! - a register is written somewhere above each instruction that reads it;
+//! - a load or store moves 1, 2 or 4 registers, and at most 16 bytes;
+//! - each label is placed once, each branch has its label, and each parameter exists.
+
+use rustc_hash::FxHashSet;
+
+use super::{Class, Instruction, Kernel, Opcode, Operand};
+use crate::{Result, ensure};
+
+pub fn verify(kernel: &Kernel) -> Result<()> {
+    let mut labels = FxHashSet::default();
+    for instruction in &kernel.instructions {
+        if let Opcode::Label(label) = instruction.opcode {
+            ensure!(labels.insert(label), Internal, "label {label} is placed twice");
+        }
+    }
+    let mut written = FxHashSet::default();
+    for instruction in &kernel.instructions {
+        let Instruction { guard, opcode, ty, destinations, sources } = instruction;
+        let typed = sources.iter().enumerate().all(|(index, source)| {
+            let class = opcode.source_type(*ty, index).class();
+            match source {
+                Operand::Register(register) => register.class == class,
+                Operand::Immediate(bits) => u64::BITS - bits.leading_zeros() <= class.bits(),
+            }
+        });
+        let typed = typed
+            && destinations
+                .iter()
+                .all(|register| register.class == opcode.destination_type(*ty).class())
+            && guard.is_none_or(|guard| guard.class == Class::Predicate);
+        ensure!(typed, Internal, "ill-typed: {instruction:?}");
+        let is_vector =
+            |count: usize| matches!(count, 1 | 2 | 4) && count as u32 * ty.bits() <= 128;
+        let sound = match opcode {
+            Opcode::Load(_) => is_vector(destinations.len()),
+            Opcode::Store(_) => is_vector(sources.len() - 1),
+            Opcode::Branch(label) => labels.contains(label),
+            Opcode::Parameter(index) => *index < kernel.parameters.len(),
+            _ => true,
+        };
+        ensure!(sound, Internal, "malformed: {instruction:?}");
+        let defined = instruction.reads().all(|register| written.contains(&register));
+        ensure!(defined, Internal, "reads a register that nothing has written: {instruction:?}");
+        written.extend(destinations.iter().copied());
+    }
+    Ok(())
+}

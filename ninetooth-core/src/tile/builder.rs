@@ -1,0 +1,207 @@
+//! Appends statements to a function, for tracing and for every pass.
+//!
+//! A pure statement is made once, and lands outside every loop that it does not depend on. So
+//! "depends on the loop", which the edge rules ask, is the same as "is defined in it".
+
+use rustc_hash::FxHashMap;
+
+use super::{Access, Block, Function, Op, Statement, TileType, Value};
+use crate::element::DType;
+use crate::limits;
+use crate::symbolic::{Expr, Var};
+
+pub struct Builder {
+    types: Vec<TileType>,
+    origins: Vec<Origin>,
+    /// The depth of each counter's loop.
+    counters: Vec<usize>,
+    scopes: Vec<Scope>,
+    /// Whether extents are final. Until then a lane may lie in padding, past its extent.
+    specialised: bool,
+}
+
+struct Origin {
+    /// The statement, if it is pure.
+    definition: Option<Op>,
+    depth: usize,
+    /// Whether it is made of index maps and constants alone.
+    positional: bool,
+}
+
+/// What a block is for, which decides what may move out of it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Region {
+    /// Nothing leaves.
+    Program,
+    /// A loop's body or a reduction's closure: every pure statement that can leaves.
+    Repeated,
+    /// Only positional statements leave, since the others may cost more than the branch.
+    Branch,
+}
+
+struct Scope {
+    region: Region,
+    block: Block,
+    known: FxHashMap<(Op, TileType), Value>,
+}
+
+impl Builder {
+    pub fn new(specialised: bool) -> Builder {
+        let (types, origins, counters, scopes) = Default::default();
+        let mut builder = Builder { types, origins, counters, scopes, specialised };
+        builder.open(Region::Program, &[]);
+        builder
+    }
+
+    /// The function so far, followed by the statements of `tail`.
+    pub fn function(&self, tail: Block) -> Function {
+        let mut body = self.scopes[0].block.clone();
+        body.statements.extend(tail.statements);
+        Function { types: self.types.clone(), body }
+    }
+
+    pub fn value_count(&self) -> usize {
+        self.types.len()
+    }
+
+    pub fn ty(&self, value: Value) -> &TileType {
+        &self.types[value.0]
+    }
+
+    pub fn dtype(&self, value: Value) -> DType {
+        self.ty(value).dtype
+    }
+
+    pub fn shape(&self, value: Value) -> Vec<Expr> {
+        self.ty(value).shape.clone()
+    }
+
+    pub fn definition(&self, value: Value) -> Option<&Op> {
+        self.origins[value.0].definition.as_ref()
+    }
+
+    /// Whether it is defined in the innermost open block, or in one that was inside that.
+    pub fn is_local(&self, value: Value) -> bool {
+        self.origins[value.0].depth >= self.scopes.len() - 1
+    }
+
+    /// The coordinates of a lane in a tile of this shape.
+    pub fn lanes(&self, shape: &[Expr]) -> Vec<Expr> {
+        let lane = |(axis, extent): (usize, &Expr)| match self.specialised || extent.is(1) {
+            true => Expr::index(Var::Lane(axis), extent),
+            false => Expr::index(Var::Lane(axis), limits::SIZE),
+        };
+        shape.iter().enumerate().map(lane).collect()
+    }
+
+    /// Starts a block, and gives its parameters.
+    pub fn open(&mut self, region: Region, parameters: &[TileType]) -> Vec<Value> {
+        let depth = self.scopes.len();
+        let parameters = self.declare(parameters, depth);
+        let block = Block { parameters: parameters.clone(), ..Block::default() };
+        self.scopes.push(Scope { region, block, known: FxHashMap::default() });
+        parameters
+    }
+
+    pub fn close(&mut self, yields: Vec<Value>) -> Block {
+        let scope = self.scopes.pop().expect("blocks close as they open");
+        Block { yields, ..scope.block }
+    }
+
+    /// A new counter for the loop whose body is open.
+    pub fn counter(&mut self) -> usize {
+        self.counters.push(self.scopes.len() - 1);
+        self.counters.len() - 1
+    }
+
+    /// Appends a statement as it is.
+    pub fn push(&mut self, op: Op, types: &[TileType]) -> Vec<Value> {
+        if let Some(access) = op.access().filter(|_| op.writes()) {
+            let stale = |op: &Op| op.access().is_some_and(|load| load.tensor == access.tensor);
+            self.scopes.iter_mut().for_each(|scope| scope.known.retain(|(op, _), _| !stale(op)));
+        }
+        self.place(op, types, self.scopes.len() - 1)
+    }
+
+    /// Loads, unless this block already holds the same lanes.
+    pub fn load(&mut self, access: Access, ty: TileType) -> Value {
+        let key = (Op::Load(access.simplified()), ty);
+        if let Some(&value) = self.innermost().known.get(&key) {
+            return value;
+        }
+        let value = self.push(key.0.clone(), std::slice::from_ref(&key.1))[0];
+        self.innermost().known.insert(key, value);
+        value
+    }
+
+    pub fn store(&mut self, access: Access, value: Value) {
+        let access = access.simplified();
+        self.push(Op::Store(access.clone(), value), &[]);
+        if access.mask.is_none() && access.owner.is_some() {
+            let key = (Op::Load(Access { scatters: false, ..access }), self.ty(value).clone());
+            self.innermost().known.insert(key, value);
+        }
+    }
+
+    /// The value of a pure statement, which folding has left as it is.
+    pub(super) fn intern(&mut self, op: Op, ty: TileType) -> Value {
+        let key = (op, ty);
+        if let Some(&value) = self.scopes.iter().find_map(|scope| scope.known.get(&key)) {
+            return value;
+        }
+        let (mut needed, mut positional) = (0, true);
+        for operand in key.0.operands() {
+            needed = needed.max(self.origins[operand.0].depth);
+            positional &= self.origins[operand.0].positional;
+        }
+        for expr in key.0.exprs() {
+            expr.for_each_var(&mut |var| {
+                if let Var::Counter(counter) = var {
+                    needed = needed.max(self.counters[counter]);
+                }
+            });
+        }
+        positional |= matches!(key.0, Op::Index(_) | Op::Test(_));
+        let stops = |scope: &Scope| match scope.region {
+            Region::Program => true,
+            Region::Repeated => false,
+            Region::Branch => !positional,
+        };
+        let depth = self.scopes.iter().rposition(stops).unwrap_or(0).max(needed);
+        let value = self.place(key.0.clone(), std::slice::from_ref(&key.1), depth)[0];
+        self.origins[value.0] = Origin { definition: Some(key.0.clone()), depth, positional };
+        self.scopes[depth].known.insert(key, value);
+        value
+    }
+
+    fn innermost(&mut self) -> &mut Scope {
+        self.scopes.last_mut().expect("the outermost block never closes")
+    }
+
+    fn place(&mut self, op: Op, types: &[TileType], depth: usize) -> Vec<Value> {
+        let results = self.declare(types, depth);
+        self.scopes[depth].block.statements.push(Statement { results: results.clone(), op });
+        results
+    }
+
+    fn declare(&mut self, types: &[TileType], depth: usize) -> Vec<Value> {
+        let first = self.types.len();
+        self.types.extend_from_slice(types);
+        self.origins.resize_with(self.types.len(), || Origin {
+            definition: None,
+            depth,
+            positional: false,
+        });
+        (first..self.types.len()).map(Value).collect()
+    }
+}
+
+impl Access {
+    /// Without the guards that always hold.
+    pub fn simplified(mut self) -> Access {
+        self.guards.retain(|guard| !guard.is_non_negative());
+        self.guards.sort();
+        self.guards.dedup();
+        self
+    }
+}

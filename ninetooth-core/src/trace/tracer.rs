@@ -1,0 +1,236 @@
+//! The state of the trace in progress, and the handles that name its objects.
+
+use std::cell::RefCell;
+use std::panic::Location;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::disjoint::Use;
+use super::{Masked, Meta, Signature, Stage, Viewed};
+use crate::arrange::{Arrangement, Requirement};
+use crate::symbolic::{Expr, Var};
+use crate::tile::{Block, Builder, Region, TileType, Value};
+use crate::{Error, Result, Site, ensure, error, limits};
+
+thread_local! {
+    static CURRENT: RefCell<Option<Tracer>> = const { RefCell::new(None) };
+}
+
+/// Names an object of one trace. The default names nothing, and stands in after a fault.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Handle {
+    trace: u32,
+    index: u32,
+}
+
+pub enum Object {
+    Sym(Expr),
+    Shape(Vec<Expr>),
+    Tile(Masked),
+    View(Viewed),
+}
+
+pub struct Tracer {
+    pub builder: Builder,
+    pub signature: Signature,
+    pub(super) metas: Vec<Meta>,
+    pub(super) requirements: Vec<Requirement>,
+    pub(super) stages: Vec<Stage>,
+    /// The `apply` that is open.
+    pub(super) program: Option<Program>,
+    /// The user's line for the operation in progress.
+    pub(super) site: Site,
+    id: u32,
+    error: Option<Error>,
+    /// Each with the region that it was made in.
+    objects: Vec<(Object, usize)>,
+    open_regions: Vec<usize>,
+    regions: usize,
+}
+
+#[derive(Default)]
+pub struct Program {
+    pub grid: Vec<Expr>,
+    /// The arguments of `apply`, as this program sees them.
+    pub roots: Vec<Arrangement>,
+    pub uses: Vec<Use>,
+    /// The conditions of the open branches that are taken lane by lane.
+    pub lane_masks: Vec<Value>,
+    /// Whether the closure of a reduction is open. It will run on whole tiles, so cannot branch.
+    pub combining: bool,
+}
+
+/// Runs one operation of the language. Gives the default after a fault, and outside a kernel.
+#[track_caller]
+pub fn with<R: Default>(operation: impl FnOnce(&mut Tracer) -> Result<R>) -> R {
+    let site = Location::caller();
+    CURRENT.with_borrow_mut(|current| {
+        let Some(tracer) = current.as_mut().filter(|tracer| tracer.error.is_none()) else {
+            return R::default();
+        };
+        tracer.site = site;
+        tracer.check_size().and_then(|()| operation(tracer)).unwrap_or_else(|error| {
+            tracer.error = Some(error.at(site));
+            R::default()
+        })
+    })
+}
+
+/// Puts the previous tracer back, even if the body panics.
+struct Restore(Option<Tracer>);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        CURRENT.set(self.0.take());
+    }
+}
+
+macro_rules! getter {
+    ($name:ident, $variant:ident, $type:ty) => {
+        pub fn $name(&self, handle: Handle) -> Result<$type> {
+            match self.object(handle)? {
+                Object::$variant(object) => Ok(object.clone()),
+                _ => Err(error!(Internal, "a handle names an object of another kind")),
+            }
+        }
+    };
+}
+
+impl Tracer {
+    pub fn run(ranks: Vec<Option<usize>>, body: &dyn Fn()) -> Result<Tracer> {
+        static TRACES: AtomicU32 = AtomicU32::new(1);
+        let _previous = Restore(CURRENT.replace(Some(Tracer {
+            builder: Builder::new(false),
+            signature: Signature::new(ranks),
+            metas: Vec::new(),
+            requirements: Vec::new(),
+            stages: Vec::new(),
+            program: None,
+            site: Location::caller(),
+            id: TRACES.fetch_add(1, Ordering::Relaxed),
+            error: None,
+            objects: Vec::new(),
+            open_regions: vec![0],
+            regions: 1,
+        })));
+        body();
+        let mut tracer = CURRENT.take().ok_or_else(|| error!(Internal, "the tracer is gone"))?;
+        tracer.error.take().map_or(Ok(tracer), Err)
+    }
+
+    pub fn add(&mut self, object: Object) -> Handle {
+        self.objects.push((object, self.open_regions[self.open_regions.len() - 1]));
+        Handle { trace: self.id, index: self.objects.len() as u32 - 1 }
+    }
+
+    getter!(sym, Sym, Expr);
+    getter!(shape, Shape, Vec<Expr>);
+    getter!(tile, Tile, Masked);
+    getter!(view, View, Viewed);
+
+    pub fn tiles(&self, handles: &[Handle]) -> Result<Vec<Masked>> {
+        handles.iter().map(|&handle| self.tile(handle)).collect()
+    }
+
+    pub fn add_tiles(&mut self, tiles: impl IntoIterator<Item = Masked>) -> Vec<Handle> {
+        tiles.into_iter().map(|tile| self.add(Object::Tile(tile))).collect()
+    }
+
+    fn object(&self, handle: Handle) -> Result<&Object> {
+        ensure!(handle.trace == self.id, Kernel, "this value was made outside the kernel");
+        let (object, region) = &self.objects[handle.index as usize];
+        ensure!(
+            self.open_regions.contains(region),
+            Kernel,
+            "this value is used outside the `apply`, loop or branch that made it"
+        );
+        Ok(object)
+    }
+
+    /// The symbol of a tunable value. One name is one symbol.
+    pub fn meta(&mut self, meta: Meta) -> Result<Expr> {
+        let Meta { name, lower, upper, .. } = &meta;
+        ensure!(name != "warps", Kernel, "`warps` is the name of a setting of every config");
+        ensure!(*upper <= limits::SIZE, Kernel, "`{name}` may be at most {}", limits::SIZE);
+        let count = meta.values().take(limits::META_VALUES + 1).count();
+        ensure!(count > 0, Kernel, "`{name}` has no value in {lower}..={upper}");
+        let most = limits::META_VALUES;
+        ensure!(count <= most, Kernel, "`{name}` may range over at most {most} values");
+        let index = self.metas.iter().position(|known| known.name == *name).unwrap_or_else(|| {
+            self.metas.push(meta.clone());
+            self.metas.len() - 1
+        });
+        ensure!(self.metas[index] == meta, Kernel, "`{name}` was given other bounds before");
+        Ok(Expr::symbol(Var::Meta(index), *lower, *upper))
+    }
+
+    pub fn require(&mut self, requirement: Requirement) -> Result<()> {
+        let message = || requirement.message(&|expr| self.show(expr));
+        match requirement.holds.decide() {
+            Some(true) => return Ok(()),
+            Some(false) => return Err(error!(Shape, "{}", message())),
+            None if requirement.holds.is_host() => {}
+            None => return Err(error!(Kernel, "cannot rule out before the launch: {}", message())),
+        }
+        if self.requirements.iter().all(|known| known.holds != requirement.holds) {
+            let site = requirement.site.or(Some(self.site));
+            self.requirements.push(requirement.at(site));
+        }
+        Ok(())
+    }
+
+    pub fn show(&self, expr: &Expr) -> String {
+        super::show(expr, &self.signature, &self.metas)
+    }
+
+    pub fn show_shape(&self, shape: &[Expr]) -> String {
+        format!("[{}]", crate::commas(shape.iter().map(|extent| self.show(extent))))
+    }
+
+    /// The program's index along an axis of the grid.
+    pub fn program_index(&mut self, dim: i64) -> Result<Expr> {
+        let grid = &self.program("`program_id`")?.grid;
+        let axis = crate::arrange::resolve_axis(dim, grid.len())?;
+        Ok(Expr::index(Var::Program(axis), &grid[axis]))
+    }
+
+    pub(super) fn program(&mut self, what: &str) -> Result<&mut Program> {
+        self.program.as_mut().ok_or_else(|| error!(Kernel, "{what} belongs inside `apply`"))
+    }
+
+    pub(super) fn open(&mut self, region: Region, parameters: &[TileType]) -> Result<Vec<Value>> {
+        let most = limits::NESTING;
+        ensure!(
+            self.open_regions.len() < most + 2,
+            Kernel,
+            "over {most} nested loops and branches"
+        );
+        self.open_regions.push(self.regions);
+        self.regions += 1;
+        Ok(self.builder.open(region, parameters))
+    }
+
+    pub(super) fn close(&mut self, yields: Vec<Value>) -> Block {
+        self.open_regions.pop();
+        self.builder.close(yields)
+    }
+
+    fn check_size(&self) -> Result<()> {
+        let most = limits::STATEMENTS;
+        let size = self.builder.value_count().max(self.objects.len() / 8);
+        ensure!(size <= most, Kernel, "a kernel may have at most {most} statements: use a loop");
+        Ok(())
+    }
+}
+
+impl Meta {
+    /// In rising order.
+    pub fn values(&self) -> impl Iterator<Item = i64> {
+        let first = match self.power_of_two {
+            true => (self.lower.max(1) as u64).next_power_of_two() as i64,
+            false => self.lower,
+        };
+        let next = |&value: &i64| value.checked_add(if self.power_of_two { value } else { 1 });
+        std::iter::successors(Some(first), next)
+            .take_while(|value| (0..=self.upper).contains(value))
+    }
+}
