@@ -1,0 +1,168 @@
+//! What each kind of device provides.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ninetooth_core::passes::{IndexWidth, Program};
+use ninetooth_core::thread::{Kernel, Parameter};
+use ninetooth_core::{Arch, Result, Target, ensure, lower, ptx};
+
+use crate::cache::Cache;
+
+/// Work and copies on one backend take effect in the order in which they are asked for.
+///
+/// Addresses come from `allocate`, and callers keep within what they allocated.
+pub trait Backend: Send + Sync {
+    fn description(&self) -> &Description;
+
+    /// `bytes` is not 0. Unless `zeroed`, the contents are arbitrary.
+    fn allocate(&self, bytes: usize, zeroed: bool) -> Result<u64>;
+
+    /// Takes effect after the work that has been asked for.
+    fn free(&self, address: u64, bytes: usize);
+
+    fn upload(&self, address: u64, bytes: &[u8]) -> Result<()>;
+
+    fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
+
+    fn copy(&self, destination: u64, source: u64, bytes: usize) -> Result<()> {
+        let mut staged = vec![0; bytes];
+        self.download(source, &mut staged)?;
+        self.upload(destination, &staged)
+    }
+
+    /// Bytes that could still be allocated, as far as the device can tell.
+    fn free_memory(&self) -> Result<usize> {
+        Ok(usize::MAX)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn build(&self, build: &Build<'_>) -> Result<Built>;
+
+    /// Where launches go.
+    fn queue(&self) -> Queue {
+        Queue(0)
+    }
+
+    /// Prepares commands to be run again and again. Their memory must outlive the result.
+    fn sequence(&self, commands: Vec<Command>) -> Result<Box<dyn Sequence>> {
+        Ok(Box::new(InOrder(commands)))
+    }
+
+    /// The modules built so far, if the backend keeps them.
+    fn take_ptx(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+pub struct Description {
+    pub name: String,
+    /// The model and driver: all that timings and machine code depend on.
+    pub identity: String,
+    pub target: Target,
+    pub processors: usize,
+    pub shared_limit: usize,
+    /// Whether it is hardware, which can be probed and timed.
+    pub real: bool,
+}
+
+/// A stream, where there are any.
+#[derive(Clone, Copy)]
+pub struct Queue(pub usize);
+
+/// A request for the code of one variant of a kernel.
+pub struct Build<'a> {
+    pub name: &'a str,
+    /// Legalised for the backend's target.
+    pub programs: Vec<Program>,
+    pub widths: &'a [IndexWidth],
+    pub warps: usize,
+    pub cache: &'a Cache,
+}
+
+pub struct Built {
+    pub stages: Vec<Stage>,
+    pub ptx: Option<String>,
+    /// Whether machine code came from the cache.
+    pub cached: bool,
+}
+
+/// The code of one `apply`.
+pub struct Stage {
+    pub parameters: Vec<Parameter>,
+    pub executable: Arc<dyn Executable>,
+}
+
+pub trait Executable: Send + Sync {
+    /// Runs the first `programs` programs. `words` has the bits of each parameter, which describe
+    /// live tensors for which the facts of the variant hold.
+    fn launch(self: Arc<Self>, queue: Queue, programs: u32, words: &[u64]) -> Result<()>;
+
+    /// Whether the compiler ran out of registers.
+    fn spills(&self) -> bool {
+        false
+    }
+}
+
+/// A launch, ready to be made.
+#[derive(Clone)]
+pub struct Command {
+    pub executable: Arc<dyn Executable>,
+    pub programs: u32,
+    pub words: Vec<u64>,
+}
+
+pub trait Sequence: Send + Sync {
+    fn run(&self) -> Result<()>;
+
+    /// Runs, waits, and gives the time that the device took.
+    fn time(&self) -> Result<Duration> {
+        let start = Instant::now();
+        self.run().map(|()| start.elapsed())
+    }
+}
+
+struct InOrder(Vec<Command>);
+
+impl Sequence for InOrder {
+    fn run(&self) -> Result<()> {
+        self.0.iter().try_for_each(|command| command.launch(Queue(0)))
+    }
+}
+
+impl Command {
+    pub fn launch(&self, queue: Queue) -> Result<()> {
+        self.executable.clone().launch(queue, self.programs, &self.words)
+    }
+}
+
+impl Description {
+    /// A GPU that is not there, with as many multiprocessors as an H100.
+    pub fn imagined(kind: &str, arch: Arch) -> Description {
+        let (name, target) = (format!("{kind} {arch}"), Target::Gpu(arch));
+        let (identity, shared_limit) = (name.clone(), arch.shared_limit());
+        Description { name, identity, target, processors: 132, shared_limit, real: false }
+    }
+}
+
+impl Build<'_> {
+    /// The code for a GPU, if it fits.
+    pub fn for_gpu(&self, arch: Arch, shared_limit: usize) -> Result<(Vec<Kernel>, ptx::Module)> {
+        let mut kernels = Vec::new();
+        for (program, &width) in self.programs.iter().zip(self.widths) {
+            let kernel = lower::lower(program, arch, self.warps, width)?;
+            ensure!(
+                kernel.shared_bytes <= shared_limit,
+                Config,
+                "the config needs {} bytes of shared memory, and the device has {shared_limit}",
+                kernel.shared_bytes
+            );
+            kernels.push(kernel);
+        }
+        let module = ptx::print(self.name, &kernels, arch);
+        Ok((kernels, module))
+    }
+}

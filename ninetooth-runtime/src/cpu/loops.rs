@@ -1,0 +1,109 @@
+//! The vector loop of each element-wise operator, compiled for the best instructions at hand.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use ninetooth_core::element::arithmetic::{Executor, Lane, dispatch};
+use ninetooth_core::element::{DType, Operator};
+
+/// Fills the first so many lanes of a tile from up to three others.
+pub type Loop = Box<dyn Fn(&mut [u64], [&[u64]; 3], usize) + Send + Sync>;
+
+/// `dtype` is the last operand's.
+pub fn for_operator(operator: Operator, dtype: DType) -> Option<Loop> {
+    Some(match (operator, dtype) {
+        // `half` has the hardware's conversions only for whole slices.
+        (Operator::Convert(DType::F32), DType::F16) => Box::new(|out, [a, ..], n| {
+            lanes::<f16>(a, n).convert_to_f32_slice(&mut cast_slice_mut(out)[..n])
+        }),
+        (Operator::Convert(DType::F16), DType::F32) => Box::new(|out, [a, ..], n| {
+            cast_slice_mut::<_, f16>(out)[..n].convert_from_f32_slice(lanes(a, n))
+        }),
+        _ => dispatch(operator, dtype, Loops)?,
+    })
+}
+
+pub fn instruction_set() -> &'static str {
+    if has_avx2() { "avx2" } else { "baseline" }
+}
+
+fn has_avx2() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+#[inline(always)]
+fn vectorised(body: impl FnOnce()) {
+    #[cfg(target_arch = "x86_64")]
+    if has_avx2() {
+        #[target_feature(enable = "avx2,fma")]
+        fn with_avx2(body: impl FnOnce()) {
+            body();
+        }
+        // SAFETY: the CPU has these features.
+        return unsafe { with_avx2(body) };
+    }
+    body();
+}
+
+#[inline(always)]
+fn lanes<T: Lane>(tile: &[u64], count: usize) -> &[T] {
+    &cast_slice(tile)[..count]
+}
+
+struct Loops;
+
+impl Executor for Loops {
+    type Output = Loop;
+
+    fn ternary<A: Lane, B: Lane, C: Lane, R: Lane>(
+        self,
+        f: impl Fn(A, B, C) -> R + Copy + Send + Sync + 'static,
+    ) -> Loop {
+        Box::new(move |out, [a, b, c], n| {
+            let (out, a, b, c) =
+                (&mut cast_slice_mut(out)[..n], lanes(a, n), lanes(b, n), lanes(c, n));
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (((out, a), b), c) in out.iter_mut().zip(a).zip(b).zip(c) {
+                        *out = f(*a, *b, *c);
+                    }
+                },
+            );
+        })
+    }
+
+    fn binary<A: Lane, R: Lane>(
+        self,
+        f: impl Fn(A, A) -> R + Copy + Send + Sync + 'static,
+    ) -> Loop {
+        Box::new(move |out, [a, b, _], n| {
+            let (out, a, b) = (&mut cast_slice_mut(out)[..n], lanes(a, n), lanes(b, n));
+            vectorised(
+                #[inline(always)]
+                || {
+                    for ((out, a), b) in out.iter_mut().zip(a).zip(b) {
+                        *out = f(*a, *b);
+                    }
+                },
+            );
+        })
+    }
+
+    fn unary<A: Lane, R: Lane>(self, f: impl Fn(A) -> R + Copy + Send + Sync + 'static) -> Loop {
+        Box::new(move |out, [a, ..], n| {
+            let (out, a) = (&mut cast_slice_mut(out)[..n], lanes(a, n));
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (out, a) in out.iter_mut().zip(a) {
+                        *out = f(*a);
+                    }
+                },
+            );
+        })
+    }
+}

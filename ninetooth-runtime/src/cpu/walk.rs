@@ -1,0 +1,123 @@
+//! Cuts a tile into pieces along which an index map is affine and its guards do not change.
+
+use std::ops::Range;
+
+use ninetooth_core::Result;
+use ninetooth_core::limits::RANK;
+use ninetooth_core::symbolic::{Expr, Run, Var};
+
+pub struct Walk {
+    pub extents: Vec<usize>,
+    pub position: Expr,
+    pub guards: Vec<Expr>,
+    /// The tiles that the maps name.
+    pub named: Vec<Named>,
+}
+
+pub struct Named {
+    pub var: Var,
+    pub slot: usize,
+    /// For each axis of the walk; 0 where the tile is broadcast.
+    pub strides: Vec<usize>,
+}
+
+/// The values of the variables that are not lanes.
+pub struct Context<'a> {
+    pub arguments: &'a [u64],
+    pub program: &'a [i64],
+    pub counters: &'a [i64],
+    pub slots: &'a [Vec<u64>],
+}
+
+/// Neighbouring lanes, at `start`, `start + slope` and so on.
+#[derive(Clone, Copy)]
+pub struct Piece {
+    /// The first, in row-major order.
+    pub lane: usize,
+    pub length: usize,
+    pub start: i64,
+    pub slope: i64,
+    /// Whether the guards hold.
+    pub exists: bool,
+}
+
+impl Piece {
+    /// Its bytes in a tile.
+    pub fn lanes(self, size: usize) -> Range<usize> {
+        self.lane * size..(self.lane + self.length) * size
+    }
+
+    /// Each of its lanes, as a piece.
+    pub fn singles(self) -> impl Iterator<Item = Piece> {
+        let at = move |step: usize| self.start.wrapping_add(self.slope.wrapping_mul(step as i64));
+        (0..self.length).map(move |step| Piece {
+            lane: self.lane + step,
+            length: 1,
+            start: at(step),
+            ..self
+        })
+    }
+}
+
+impl Walk {
+    /// Whether its pieces are the same in every program of every launch.
+    pub fn is_fixed(&self) -> bool {
+        self.guards
+            .iter()
+            .chain([&self.position])
+            .all(|expr| !expr.mentions(|var| !matches!(var, Var::Lane(_))))
+    }
+
+    pub fn for_each(
+        &self,
+        context: &Context<'_>,
+        mut visit: impl FnMut(Piece) -> Result<()>,
+    ) -> Result<()> {
+        let axis = self.extents.iter().rposition(|&extent| extent > 1).unwrap_or(0);
+        let (width, total) = (*self.extents.get(axis).unwrap_or(&1), self.extents.iter().product());
+        let (mut lane, mut at) = (0, [0; RANK]);
+        while lane < total {
+            let run_of = |var| match var {
+                Var::Lane(own) => Run { slope: (own == axis).into(), ..Run::flat(at[own] as i64) },
+                _ => self.run_of(var, context, &at, axis),
+            };
+            let (mut length, mut exists) = ((width - at[axis]) as i64, true);
+            for guard in &self.guards {
+                let run = guard.run(&run_of);
+                (length, exists) = (length.min(run.same_sign()), run.value >= 0);
+                if !exists {
+                    break;
+                }
+            }
+            let run = if exists { self.position.run(&run_of) } else { Run::flat(0) };
+            let length = length.min(run.length) as usize;
+            visit(Piece { lane, length, start: run.value, slope: run.slope, exists })?;
+            lane += length;
+            at[axis] += length;
+            for carried in (1..=axis).rev() {
+                if at[carried] == self.extents[carried] {
+                    (at[carried], at[carried - 1]) = (0, at[carried - 1] + 1);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn run_of(&self, var: Var, context: &Context<'_>, at: &[usize], axis: usize) -> Run {
+        match (var, self.named.iter().find(|named| named.var == var)) {
+            (_, Some(Named { slot, strides, .. })) => {
+                let value = context.slots[*slot]
+                    [strides.iter().zip(at).map(|(stride, at)| stride * at).sum::<usize>()];
+                if strides.get(axis).is_some_and(|&stride| stride > 0) {
+                    Run::single(value as i64)
+                } else {
+                    Run::flat(value as i64)
+                }
+            }
+            (Var::Argument(index), _) => Run::flat(context.arguments[index] as i64),
+            (Var::Program(axis), _) => Run::flat(context.program[axis]),
+            (Var::Counter(counter), _) => Run::flat(context.counters[counter]),
+            _ => Run::flat(0),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Device memory, allocated and freed in the order of the stream.
+
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool};
+use ninetooth_core::Result;
+
+use super::{Stream, check};
+
+/// Freed bytes that the pool keeps, so that outputs and scratch cost no call into the system.
+const KEPT: u64 = 1 << 30;
+
+/// A pool of our own, since the device's default one has settings that belong to the application.
+pub struct Pool {
+    stream: Stream,
+    /// Null where the device has no pools.
+    handle: CUmemoryPool,
+}
+
+// SAFETY: the driver's objects may be used from any thread.
+unsafe impl Send for Pool {}
+// SAFETY: as above.
+unsafe impl Sync for Pool {}
+
+/// `CUmemPoolProps`, whose fields the bindings of each CUDA version name differently.
+#[repr(C)]
+struct Properties {
+    allocation_type: i32,
+    handle_types: i32,
+    location_type: i32,
+    location: i32,
+    reserved: [u64; 9],
+}
+
+const _: () = assert!(size_of::<Properties>() == size_of::<sys::CUmemPoolProps>());
+
+impl Pool {
+    pub fn new(stream: &Stream) -> Result<Pool> {
+        let mut pool = Pool { stream: stream.clone(), handle: ptr::null_mut() };
+        if stream.0.context().has_async_alloc() {
+            let properties = Properties {
+                allocation_type: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as i32,
+                handle_types: 0,
+                location_type: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
+                location: stream.0.context().cu_device(),
+                reserved: [0; 9],
+            };
+            let (threshold, mut kept) =
+                (CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, KEPT);
+            // SAFETY: the pointers are to locals of the types that the driver reads.
+            unsafe {
+                check(
+                    "making a memory pool",
+                    sys::cuMemPoolCreate(&mut pool.handle, (&raw const properties).cast()),
+                )?;
+                check(
+                    "making a memory pool",
+                    sys::cuMemPoolSetAttribute(pool.handle, threshold, (&raw mut kept).cast()),
+                )?;
+            }
+        }
+        Ok(pool)
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<u64> {
+        let (stream, mut address) = (self.stream.enter()?, 0);
+        // SAFETY: the context is current, and the pool and stream are alive.
+        let status = unsafe {
+            match self.handle.is_null() {
+                true => sys::cuMemAlloc_v2(&mut address, bytes),
+                false => sys::cuMemAllocFromPoolAsync(&mut address, bytes, self.handle, stream),
+            }
+        };
+        if status != sys::CUresult::CUDA_SUCCESS {
+            check(&format!("allocating {bytes} bytes"), status)?;
+        }
+        Ok(address)
+    }
+
+    /// A failure here means that the context is lost, which the next call reports.
+    pub fn free(&self, address: u64) {
+        let Ok(stream) = self.stream.enter() else { return };
+        // SAFETY: the address came from `allocate`, and all work on it is on this stream.
+        unsafe {
+            if self.handle.is_null() {
+                sys::cuStreamSynchronize(stream);
+                sys::cuMemFree_v2(address);
+            } else {
+                sys::cuMemFreeAsync(address, stream);
+            }
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        if !self.handle.is_null() && self.stream.synchronize().is_ok() {
+            // SAFETY: every storage holds its device, so none is left.
+            unsafe { sys::cuMemPoolDestroy(self.handle) };
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! A device: a backend, its settings, and all that has been compiled and tuned for it.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use ninetooth_core::{Result, Target};
+
+use crate::backend::Backend;
+use crate::cache::Cache;
+use crate::launch::Memos;
+use crate::settings::{Choice, DeviceBuilder, Settings, Tune};
+use crate::{cpu, cuda, lock, offline};
+
+/// A GPU or the CPU: where tensors live and kernels run. Clones are the same device.
+///
+/// Work on one device runs in the order in which it was asked for. On a GPU it is asynchronous:
+/// reading a tensor waits for it, as does [`synchronize`](Self::synchronize).
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub memos: Memos,
+    pub backend: Box<dyn Backend>,
+    pub settings: Settings,
+    pub cache: Cache,
+    pub counters: Mutex<Counters>,
+}
+
+/// What a device has done since it was opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Variants of kernels compiled. The CPU has no machine code to cache, so there it counts all
+    /// but those that a cached config names.
+    pub compiled: u64,
+    /// Races between configs.
+    pub tuned: u64,
+    /// Tuned configs and GPU binaries read from the disk cache.
+    pub from_cache: u64,
+}
+
+impl Device {
+    /// The device that `NINETOOTH_DEVICE` names, else the first GPU, else the CPU.
+    ///
+    /// This, [`cpu`](Self::cpu) and [`cuda`](Self::cuda) give the whole process one device for each
+    /// piece of hardware, with the settings that the environment has at the first call.
+    pub fn best() -> Result<Device> {
+        Device::shared(Device::builder().resolve()?)
+    }
+
+    /// The CPU.
+    pub fn cpu() -> Result<Device> {
+        Device::shared(Device::builder().device("cpu").resolve()?)
+    }
+
+    /// A GPU, by its number.
+    pub fn cuda(ordinal: usize) -> Result<Device> {
+        Device::shared(Device::builder().device(&format!("cuda:{ordinal}")).resolve()?)
+    }
+
+    /// Starts a device with settings of its own.
+    pub fn builder() -> DeviceBuilder {
+        DeviceBuilder::default()
+    }
+
+    /// A GPU that is not there, such as `"sm_90a"`. Its tensors have shapes and no memory, and its
+    /// launches only compile, with the cost model's config. See [`take_ptx`](Self::take_ptx).
+    pub fn offline(arch: &str) -> Result<Device> {
+        Device::imagined(Box::new(offline::Offline::new(arch.parse()?)))
+    }
+
+    pub(crate) fn imagined(backend: Box<dyn Backend>) -> Result<Device> {
+        let settings = Device::builder().device("cpu").tune(Tune::Off).resolve()?;
+        Ok(Device::new(backend, settings))
+    }
+
+    fn shared(settings: Settings) -> Result<Device> {
+        static OPEN: Mutex<Vec<(Choice, Device)>> = Mutex::new(Vec::new());
+        let (mut open, choice) = (lock(&OPEN), resolve_best(settings.choice));
+        if let Some((_, device)) = open.iter().find(|(known, _)| *known == choice) {
+            return Ok(device.clone());
+        }
+        let device = Device::open(Settings { choice, ..settings })?;
+        open.push((choice, device.clone()));
+        Ok(device)
+    }
+
+    pub(crate) fn open(settings: Settings) -> Result<Device> {
+        let backend: Box<dyn Backend> = match resolve_best(settings.choice) {
+            Choice::Cuda(ordinal) => Box::new(cuda::Cuda::open(ordinal, settings.arch)?),
+            _ => Box::new(cpu::Cpu::new(settings.threads)?),
+        };
+        Ok(Device::new(backend, settings))
+    }
+
+    fn new(backend: Box<dyn Backend>, settings: Settings) -> Device {
+        let cache = if backend.description().real {
+            Cache::new(settings.cache_dir.clone())
+        } else {
+            Cache::none()
+        };
+        Device(Arc::new(Inner {
+            memos: Memos::default(),
+            backend,
+            settings,
+            cache,
+            counters: Mutex::default(),
+        }))
+    }
+
+    /// The GPU's model, or the CPU and its number of threads.
+    pub fn name(&self) -> &str {
+        &self.0.backend.description().name
+    }
+
+    /// Whether this is the CPU.
+    pub fn is_cpu(&self) -> bool {
+        self.0.backend.description().target == Target::Cpu
+    }
+
+    /// Waits for the work that has been asked for, and reports any fault in it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.backend.synchronize()
+    }
+
+    /// The most elements that a tile may have. The first use of a device model probes it.
+    pub fn max_tile(&self) -> Result<usize> {
+        Ok(self.0.machine()?.max_tile as usize)
+    }
+
+    /// What the device has compiled, tuned and found in the cache.
+    pub fn counters(&self) -> Counters {
+        *lock(&self.0.counters)
+    }
+
+    /// The PTX modules that an [`offline`](Self::offline) device has compiled since the last call.
+    pub fn take_ptx(&self) -> Vec<String> {
+        self.0.backend.take_ptx()
+    }
+}
+
+fn resolve_best(choice: Choice) -> Choice {
+    match choice {
+        Choice::Best if cuda::is_available() => Choice::Cuda(0),
+        Choice::Best => Choice::Cpu,
+        chosen => chosen,
+    }
+}
+
+/// Whether tensors of the two can meet in a kernel.
+impl PartialEq for Device {
+    fn eq(&self, other: &Device) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}
+
+impl fmt::Display for Counters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "compiled {}, tuned {}, from cache {}",
+            self.compiled, self.tuned, self.from_cache
+        )
+    }
+}

@@ -1,0 +1,126 @@
+//! Finds the largest tile that a device handles well, by doubling that of a small kernel.
+//!
+//! A GPU has outgrown a tile when the compiler spills registers, or takes a second. The CPU has when
+//! each element costs half as much again as in the first.
+
+use std::time::{Duration, Instant};
+
+use ninetooth_core::language::parameters;
+use ninetooth_core::language::{View, ViewMut, apply};
+use ninetooth_core::passes::{IndexWidth, specialise};
+use ninetooth_core::space::{Binding, Machine, PROBE_WARPS, Point};
+use ninetooth_core::trace::{Argument, trace};
+use ninetooth_core::{COMPILER, Hash, Result, Target};
+use serde_json::json;
+
+use super::prepare::Prepared;
+use super::variant::Code;
+use crate::backend::Build;
+use crate::cache::Cache;
+use crate::device::Inner;
+use crate::lock;
+
+/// What GPUs from sm_70 on give, so that their kernels also run where there is none.
+const USUAL: i64 = 1 << 15;
+
+const LARGEST: i64 = 1 << 18;
+
+impl Inner {
+    pub fn machine(&self) -> Result<Machine> {
+        let description = self.backend.description();
+        let max_tile = match self.memos.max_tile.get() {
+            Some(&known) => known,
+            None if !description.real => USUAL,
+            None => self.recall_or_probe()?,
+        };
+        let (target, processors, shared_limit) =
+            (description.target, description.processors, description.shared_limit);
+        Ok(Machine { target, processors, max_tile, shared_limit })
+    }
+
+    fn recall_or_probe(&self) -> Result<i64> {
+        let _alone = lock(&self.memos.timing);
+        let identity = &self.backend.description().identity;
+        let key = Hash::of(&[COMPILER, identity]);
+        let cached = || {
+            self.cache.read_json("probe", key)?["max_tile"]
+                .as_i64()
+                .filter(|size| (1..=LARGEST).contains(size))
+        };
+        let max_tile = match self.memos.max_tile.get().copied().or_else(cached) {
+            Some(known) => known,
+            None => {
+                let max_tile = self.probe()?;
+                self.cache.write_json(
+                    "probe",
+                    key,
+                    &json!({ "device": identity, "max_tile": max_tile }),
+                );
+                max_tile
+            }
+        };
+        Ok(*self.memos.max_tile.get_or_init(|| max_tile))
+    }
+
+    fn probe(&self) -> Result<i64> {
+        let on_cpu = self.backend.description().target == Target::Cpu;
+        let mut size = if on_cpu { USUAL } else { USUAL / 4 };
+        let first = if on_cpu { Some(self.time_on_cpu(size)?) } else { None };
+        while size < LARGEST {
+            let start = Instant::now();
+            let outgrown = match first {
+                Some(first) => self.time_on_cpu(2 * size)? > first.mul_f64(1.5),
+                None => self.probe_kernel(2 * size)?.1 || start.elapsed() > Duration::from_secs(1),
+            };
+            if outgrown {
+                break;
+            }
+            size *= 2;
+        }
+        Ok(size)
+    }
+
+    /// The least time of a few runs over a fixed number of elements.
+    fn time_on_cpu(&self, size: i64) -> Result<Duration> {
+        let (prepared, bytes) = (self.probe_kernel(size)?.0, 4 * LARGEST as usize);
+        let memory = self.backend.allocate(2 * bytes, true)?;
+        let timed = || {
+            let mut commands =
+                prepared.commands(|parameter| memory + (parameter * bytes) as u64, &[]);
+            commands.iter_mut().for_each(|command| command.programs = 1);
+            let one_program = self.backend.sequence(commands)?;
+            let least = (0..3).try_fold(Duration::MAX, |least, _| {
+                one_program.time().map(|time| time.min(least))
+            })?;
+            Ok(least * (LARGEST / size) as u32)
+        };
+        let time = timed();
+        self.backend.free(memory, 2 * bytes);
+        time
+    }
+
+    /// A kernel on one 32-bit tile of this size, and whether it spills. For all the compiler knows,
+    /// its output is its input, so it must hold the whole tile at once.
+    fn probe_kernel(&self, size: i64) -> Result<(Prepared, bool)> {
+        let body = || {
+            let shape = [parameters::exactly(parameters::named_size("n", false))];
+            let (x, y): (View<i32>, ViewMut<i32>) =
+                (parameters::tensor(0, "x", &shape), parameters::tensor(1, "y", &shape));
+            apply((x.tile(size), y.tile(size)), |x, y| y.store(x.load() * x.load() + 1));
+        };
+        let trace = std::sync::Arc::new(trace("probe", vec![Some(1); 2], &body)?);
+        let vector = Argument::Tensor { shape: &[LARGEST as usize], strides: &[1], alignment: 16 };
+        let (binding, point) = (Binding::new(&trace, &[vector; 2])?, Point::new(vec![PROBE_WARPS]));
+        let programs = specialise(&trace, &binding.facts, &[]);
+        let built = self.backend.build(&Build {
+            name: &trace.name,
+            programs: vec![programs[0].legalised(self.backend.description().target)],
+            widths: &[IndexWidth::Narrow],
+            warps: point.warps(),
+            cache: &Cache::none(),
+        })?;
+        let spills = built.stages[0].executable.spills();
+        let code = Code { programs: &programs, stages: built.stages.into() };
+        Ok((Prepared::new(&trace, &point, &code, &binding.facts.reduce(&binding.values))?, spills))
+    }
+}

@@ -1,0 +1,64 @@
+//! A GPU with no memory, which compiles kernels and keeps their PTX.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ninetooth_core::{Arch, Result, error};
+
+use crate::backend::{Backend, Build, Built, Description, Executable, Queue, Stage};
+use crate::lock;
+
+pub struct Offline {
+    arch: Arch,
+    description: Description,
+    next_address: AtomicU64,
+    modules: Mutex<Vec<String>>,
+}
+
+struct Nothing;
+
+impl Offline {
+    pub fn new(arch: Arch) -> Offline {
+        let description = Description::imagined("offline", arch);
+        Offline { arch, description, next_address: AtomicU64::new(256), modules: Mutex::default() }
+    }
+}
+
+impl Backend for Offline {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn allocate(&self, bytes: usize, _: bool) -> Result<u64> {
+        Ok(self.next_address.fetch_add(bytes.next_multiple_of(256) as u64, Ordering::Relaxed))
+    }
+
+    fn free(&self, _: u64, _: usize) {}
+
+    fn upload(&self, _: u64, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn download(&self, _: u64, _: &mut [u8]) -> Result<()> {
+        Err(error!(Device, "the tensors of an offline device have no values"))
+    }
+
+    fn build(&self, build: &Build<'_>) -> Result<Built> {
+        let (kernels, module) = build.for_gpu(self.arch, self.description.shared_limit)?;
+        lock(&self.modules).push(module.text.clone());
+        let stages = kernels
+            .into_iter()
+            .map(|k| Stage { parameters: k.parameters, executable: Arc::new(Nothing) });
+        Ok(Built { stages: stages.collect(), ptx: Some(module.text), cached: false })
+    }
+
+    fn take_ptx(&self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.modules))
+    }
+}
+
+impl Executable for Nothing {
+    fn launch(self: Arc<Self>, _: Queue, _: u32, _: &[u64]) -> Result<()> {
+        Ok(())
+    }
+}

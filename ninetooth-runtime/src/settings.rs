@@ -1,0 +1,161 @@
+//! A device's settings: from the builder, else from the environment, else by default.
+
+use std::env;
+use std::path::PathBuf;
+
+use ninetooth_core::{Arch, Result, ensure, error};
+
+use crate::Device;
+
+/// How a kernel's config is chosen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tune {
+    /// Times the cost model's favourites, unless the cache has a result.
+    #[default]
+    On,
+    /// Takes the cost model's choice: no timing, and the same bits on every run.
+    Off,
+    /// Times every config, unless the cache has the result of doing so.
+    Full,
+    /// As `On`, but ignores cached results, and replaces them.
+    Force,
+}
+
+/// Makes a [`Device`] with its own settings, each of which wins over its environment variable.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct DeviceBuilder {
+    device: Option<String>,
+    cache_dir: Option<PathBuf>,
+    tune: Option<Tune>,
+    dump_dir: Option<PathBuf>,
+    arch: Option<String>,
+    max_configs: Option<usize>,
+    threads: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Choice {
+    /// The first GPU, else the CPU.
+    Best,
+    Cpu,
+    Cuda(usize),
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub choice: Choice,
+    /// `None` where the user has no cache folder.
+    pub cache_dir: Option<PathBuf>,
+    pub tune: Tune,
+    pub dump_dir: Option<PathBuf>,
+    pub arch: Option<Arch>,
+    pub max_configs: Option<usize>,
+    pub threads: Option<usize>,
+}
+
+impl DeviceBuilder {
+    /// `"cpu"`, `"cuda"` or `"cuda:N"`, as `NINETOOTH_DEVICE`. By default the first GPU, else the CPU.
+    pub fn device(self, name: &str) -> Self {
+        Self { device: Some(name.to_owned()), ..self }
+    }
+
+    /// The cache's folder, as `NINETOOTH_CACHE_DIR`.
+    pub fn cache_dir(self, path: impl Into<PathBuf>) -> Self {
+        Self { cache_dir: Some(path.into()), ..self }
+    }
+
+    /// How configs are chosen, as `NINETOOTH_TUNE`.
+    pub fn tune(self, tune: Tune) -> Self {
+        Self { tune: Some(tune), ..self }
+    }
+
+    /// A folder that receives each compiled kernel's IR and PTX, as `NINETOOTH_DUMP`.
+    pub fn dump_dir(self, path: impl Into<PathBuf>) -> Self {
+        Self { dump_dir: Some(path.into()), ..self }
+    }
+
+    /// An older target than the GPU's own to generate code for, such as `"sm_80"`, as
+    /// `NINETOOTH_ARCH`.
+    pub fn arch(self, name: &str) -> Self {
+        Self { arch: Some(name.to_owned()), ..self }
+    }
+
+    /// The most configs that one tuning times: by default 20 on a GPU, and 6 on the CPU.
+    pub fn max_configs(self, count: usize) -> Self {
+        Self { max_configs: Some(count), ..self }
+    }
+
+    /// The threads that the CPU device runs on: by default, one for each core.
+    pub fn threads(self, count: usize) -> Self {
+        Self { threads: Some(count), ..self }
+    }
+
+    /// Opens the device. It shares no tensors with any other, even on the same hardware.
+    pub fn build(self) -> Result<Device> {
+        Device::open(self.resolve()?)
+    }
+
+    pub(crate) fn resolve(self) -> Result<Settings> {
+        ensure!(self.max_configs != Some(0), Setting, "`max_configs` must be at least 1");
+        let threads = self.threads.unwrap_or(1);
+        ensure!(
+            (1..=4096).contains(&threads),
+            Setting,
+            "`threads` is {threads}, and must be in 1..=4096"
+        );
+        let path = |given: Option<PathBuf>, name| {
+            given.or(env::var_os(name).filter(|v| !v.is_empty()).map(Into::into))
+        };
+        let tune = match self.tune {
+            Some(tune) => Some(tune),
+            None => setting(None, "NINETOOTH_TUNE", parse_tune)?,
+        };
+        Ok(Settings {
+            choice: setting(self.device, "NINETOOTH_DEVICE", parse_choice)?.unwrap_or(Choice::Best),
+            cache_dir: path(self.cache_dir, "NINETOOTH_CACHE_DIR")
+                .or_else(|| Some(dirs::cache_dir()?.join("ninetooth"))),
+            tune: tune.unwrap_or_default(),
+            dump_dir: path(self.dump_dir, "NINETOOTH_DUMP"),
+            arch: setting(self.arch, "NINETOOTH_ARCH", str::parse)?,
+            max_configs: self.max_configs,
+            threads: self.threads,
+        })
+    }
+}
+
+/// Parses the builder's text, or else the variable's. An empty variable is one that is not set.
+fn setting<T>(
+    given: Option<String>,
+    variable: &str,
+    parse: impl Fn(&str) -> Result<T>,
+) -> Result<Option<T>> {
+    if let Some(text) = given {
+        return parse(&text).map(Some);
+    }
+    let text = env::var_os(variable).unwrap_or_default().to_string_lossy().trim().to_lowercase();
+    let parsed = (!text.is_empty()).then(|| parse(&text)).transpose();
+    parsed.map_err(|error| error!(Setting, "{variable}: {error}"))
+}
+
+fn parse_choice(name: &str) -> Result<Choice> {
+    let ordinal = || name.strip_prefix("cuda:")?.parse().ok();
+    match name {
+        "cpu" => Ok(Choice::Cpu),
+        "cuda" => Ok(Choice::Cuda(0)),
+        _ => ordinal()
+            .map(Choice::Cuda)
+            .ok_or_else(|| error!(Setting, "the device {name:?} is not cpu, cuda or cuda:N")),
+    }
+}
+
+fn parse_tune(name: &str) -> Result<Tune> {
+    match name {
+        "on" => Ok(Tune::On),
+        "off" => Ok(Tune::Off),
+        "full" => Ok(Tune::Full),
+        "force" => Ok(Tune::Force),
+        _ => Err(error!(Setting, "{name:?} is not on, off, full or force")),
+    }
+}

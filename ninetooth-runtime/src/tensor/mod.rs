@@ -1,0 +1,284 @@
+//! Tensors on the host side: making them, and reading them back.
+
+mod overlap;
+mod views;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use ninetooth_core::element::{DType, Element, Float};
+use ninetooth_core::{Result, ensure, error, limits};
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use rand_distr::StandardNormal;
+use rayon::prelude::*;
+
+use crate::{Device, graph};
+
+/// A strided view of a device's memory.
+///
+/// [`slice`](Self::slice), [`permute`](Self::permute) and the like copy nothing: as in PyTorch, they
+/// give another tensor over the same memory, which lives until the last of them is dropped. A kernel
+/// writes only its `&mut` arguments, and refuses one that overlaps itself or another argument.
+pub struct Tensor<T> {
+    pub(crate) raw: RawTensor,
+    marker: PhantomData<T>,
+}
+
+/// Names the element type of a parameter, for `#[kernel]`.
+#[diagnostic::on_unimplemented(
+    message = "a kernel takes references to tensors, not to `{Self}`",
+    note = "pass a scalar by value, and mark any other value `#[constexpr]`"
+)]
+pub trait TensorOf {
+    type Element: Element;
+
+    fn as_tensor(&self) -> &Tensor<Self::Element>;
+}
+
+impl<T: Element> TensorOf for Tensor<T> {
+    type Element = T;
+
+    fn as_tensor(&self) -> &Tensor<T> {
+        self
+    }
+}
+
+/// All its elements lie within its storage.
+#[derive(Clone)]
+pub struct RawTensor {
+    pub storage: Arc<Storage>,
+    pub dtype: DType,
+    /// In elements, as the strides are.
+    pub offset: usize,
+    pub shape: Vec<usize>,
+    pub strides: Vec<usize>,
+}
+
+/// One allocation.
+pub struct Storage {
+    pub device: Device,
+    pub address: u64,
+    bytes: usize,
+}
+
+impl Storage {
+    pub fn new(device: &Device, bytes: usize, zeroed: bool) -> Result<Arc<Storage>> {
+        let address = if bytes == 0 { 0 } else { device.0.backend.allocate(bytes, zeroed)? };
+        Ok(Arc::new(Storage { device: device.clone(), address, bytes }))
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            self.device.0.backend.free(self.address, self.bytes);
+        }
+    }
+}
+
+impl RawTensor {
+    pub fn address(&self) -> u64 {
+        self.storage.address + (self.offset * self.dtype.size()) as u64
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// The distance from its first element to just past its last.
+    pub fn span(&self) -> usize {
+        let reach = |(&size, &stride): (&usize, &usize)| (size - 1).saturating_mul(stride);
+        if self.is_empty() {
+            0
+        } else {
+            self.shape.iter().zip(&self.strides).map(reach).fold(1, usize::saturating_add)
+        }
+    }
+
+    pub fn span_bytes(&self) -> usize {
+        self.span() * self.dtype.size()
+    }
+}
+
+/// The number of elements of a shape that is within the limits.
+fn count(shape: &[usize]) -> Result<usize> {
+    ensure!(
+        shape.len() <= limits::RANK,
+        Shape,
+        "a tensor may have at most {} dimensions",
+        limits::RANK
+    );
+    let bound = shape.iter().fold(1, |product: usize, &size| product.saturating_mul(size.max(1)));
+    ensure!(
+        bound as u64 <= limits::SIZE as u64,
+        Shape,
+        "a tensor may have at most 2^48 elements, unlike {shape:?}"
+    );
+    Ok(shape.iter().product())
+}
+
+fn packed_strides(shape: &[usize]) -> Vec<usize> {
+    (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect()
+}
+
+/// A zeroed buffer on the host, or an error where `vec!` would abort.
+fn host_buffer<T: Clone>(length: usize, zero: T) -> Result<Vec<T>> {
+    let mut buffer = Vec::new();
+    buffer
+        .try_reserve_exact(length)
+        .map_err(|_| error!(OutOfMemory, "the host has no room for {length} values"))?;
+    buffer.resize(length, zero);
+    Ok(buffer)
+}
+
+fn encode<T: Element>(value: T, bytes: &mut [u8]) {
+    bytes.copy_from_slice(&value.to_raw().to_le_bytes()[..T::DTYPE.size()]);
+}
+
+fn decode<T: Element>(bytes: &[u8], index: usize) -> T {
+    let (mut raw, size) = ([0; 8], T::DTYPE.size());
+    raw[..size].copy_from_slice(&bytes[index * size..][..size]);
+    T::from_raw(u64::from_le_bytes(raw))
+}
+
+impl<T: Element> Tensor<T> {
+    fn allocate(device: &Device, shape: &[usize], zeroed: bool) -> Result<Self> {
+        let storage = Storage::new(device, count(shape)? * T::DTYPE.size(), zeroed)?;
+        let (shape, strides) = (shape.to_vec(), packed_strides(shape));
+        Ok(Tensor {
+            raw: RawTensor { storage, dtype: T::DTYPE, offset: 0, shape, strides },
+            marker: PhantomData,
+        })
+    }
+
+    /// A row-major tensor of arbitrary values, for a kernel to fill.
+    pub fn empty(device: &Device, shape: impl AsRef<[usize]>) -> Result<Self> {
+        Tensor::allocate(device, shape.as_ref(), false)
+    }
+
+    /// A row-major tensor of zeros.
+    pub fn zeros(device: &Device, shape: impl AsRef<[usize]>) -> Result<Self> {
+        Tensor::allocate(device, shape.as_ref(), true)
+    }
+
+    /// A row-major tensor of these values.
+    pub fn from_slice(device: &Device, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Self> {
+        let (shape, given) = (shape.as_ref(), values.len());
+        let needed = count(shape)?;
+        ensure!(
+            needed == given,
+            Shape,
+            "the shape {shape:?} needs {needed} values, and has {given}"
+        );
+        Tensor::filled(device, shape, |bytes| {
+            bytes
+                .chunks_exact_mut(T::DTYPE.size())
+                .zip(values)
+                .for_each(|(bytes, &value)| encode(value, bytes));
+        })
+    }
+
+    fn filled(device: &Device, shape: &[usize], fill: impl FnOnce(&mut [u8])) -> Result<Self> {
+        let tensor = Tensor::empty(device, shape)?;
+        if !tensor.is_empty() {
+            let mut bytes = host_buffer(tensor.raw.span_bytes(), 0)?;
+            fill(&mut bytes);
+            device.0.backend.upload(tensor.raw.address(), &bytes)?;
+        }
+        Ok(tensor)
+    }
+
+    /// The values in row-major order, after the work that has been asked of the device.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        ensure!(
+            !graph::is_recording(self.device()),
+            Argument,
+            "a tensor cannot be read while recording"
+        );
+        let mut values = host_buffer(self.len(), T::from_raw(0))?;
+        if !self.is_empty() {
+            self.read_into(&mut values)?;
+        }
+        Ok(values)
+    }
+
+    fn read_into(&self, values: &mut [T]) -> Result<()> {
+        /// A view that reaches over more elements than this is read in parts, if it has any.
+        const PART: usize = 1 << 22;
+        let RawTensor { shape, strides, .. } = &self.raw;
+        let outer = shape.iter().position(|&size| size > 1).filter(|_| self.raw.span() > PART);
+        if let Some(axis) = outer.filter(|&axis| 2 * strides[axis] * shape[axis] > self.raw.span())
+        {
+            let (half, dim) = (shape[axis] / 2, axis as isize);
+            let (first, second) = values.split_at_mut(values.len() / shape[axis] * half);
+            return self
+                .slice(dim, ..half)?
+                .read_into(first)
+                .and(self.slice(dim, half..)?.read_into(second));
+        }
+        let mut bytes = host_buffer(self.raw.span_bytes(), 0)?;
+        self.device().0.backend.download(self.raw.address(), &mut bytes)?;
+        let (width, step) = (*shape.last().unwrap_or(&1), *strides.last().unwrap_or(&1));
+        for (mut rest, row) in values.chunks_mut(width).enumerate() {
+            let mut start = 0;
+            for (size, stride) in shape.iter().zip(strides).rev().skip(1) {
+                start += rest % size * stride;
+                rest /= size;
+            }
+            row.iter_mut()
+                .enumerate()
+                .for_each(|(column, value)| *value = decode(&bytes, start + column * step));
+        }
+        Ok(())
+    }
+
+    /// Where it lives.
+    pub fn device(&self) -> &Device {
+        &self.raw.storage.device
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        &self.raw.shape
+    }
+
+    /// For each dimension, the distance between neighbours, in elements.
+    pub fn strides(&self) -> &[usize] {
+        &self.raw.strides
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.raw.shape.iter().product()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.raw.is_empty()
+    }
+}
+
+impl<T: Float> Tensor<T> {
+    /// A row-major tensor of standard normal values, the same for one seed on every device.
+    pub fn randn(device: &Device, shape: impl AsRef<[usize]>, seed: u64) -> Result<Self> {
+        const CHUNK: usize = 1 << 16;
+        let (size, first) = (T::DTYPE.size(), SmallRng::seed_from_u64(seed).random::<u64>());
+        Tensor::filled(device, shape.as_ref(), |bytes| {
+            bytes.par_chunks_mut(CHUNK).enumerate().for_each(|(index, chunk)| {
+                let mut generator = SmallRng::seed_from_u64(first.wrapping_add(index as u64));
+                for bytes in chunk.chunks_exact_mut(size) {
+                    encode(T::from_f64(generator.sample(StandardNormal)), bytes);
+                }
+            });
+        })
+    }
+}
+
+impl<T> fmt::Debug for Tensor<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let RawTensor { storage, dtype, shape, strides, .. } = &self.raw;
+        write!(f, "Tensor<{dtype}>({shape:?} by {strides:?} on {})", storage.device)
+    }
+}

@@ -1,0 +1,122 @@
+//! Other tensors over the same memory.
+
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+
+use ninetooth_core::arrange::{resolve_axis, resolve_permutation};
+use ninetooth_core::element::Element;
+use ninetooth_core::{Result, ensure, limits};
+
+use super::{RawTensor, Tensor, count, packed_strides};
+
+/// Negative dimensions count from the end.
+impl<T: Element> Tensor<T> {
+    /// The general view: its first element is `offset` elements after this tensor's, and all must lie
+    /// within the same allocation.
+    pub fn as_strided(
+        &self,
+        shape: impl AsRef<[usize]>,
+        strides: impl AsRef<[usize]>,
+        offset: usize,
+    ) -> Result<Self> {
+        let (shape, strides) = (shape.as_ref().to_vec(), strides.as_ref().to_vec());
+        count(&shape)?;
+        ensure!(
+            shape.len() == strides.len(),
+            Shape,
+            "the shape {shape:?} cannot have the strides {strides:?}"
+        );
+        ensure!(
+            strides.iter().all(|&stride| stride as u64 <= limits::SIZE as u64),
+            Shape,
+            "a stride may be at most 2^48"
+        );
+        let offset = if shape.contains(&0) { 0 } else { self.raw.offset.saturating_add(offset) };
+        let raw = RawTensor {
+            storage: self.raw.storage.clone(),
+            dtype: T::DTYPE,
+            offset,
+            shape,
+            strides,
+        };
+        let (end, available) =
+            (offset.saturating_add(raw.span()), raw.storage.bytes / T::DTYPE.size());
+        ensure!(
+            end <= available,
+            Shape,
+            "the view reaches element {end} of an allocation of {available}"
+        );
+        Ok(Tensor { raw, marker: PhantomData })
+    }
+
+    /// A range of one dimension.
+    pub fn slice(&self, dim: isize, range: impl RangeBounds<usize>) -> Result<Self> {
+        let (axis, mut shape) =
+            (resolve_axis(dim as i64, self.shape().len())?, self.shape().to_vec());
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => shape[axis],
+        };
+        ensure!(
+            start <= end && end <= shape[axis],
+            Shape,
+            "{start}..{end} is not within dimension {axis} of {shape:?}"
+        );
+        shape[axis] = end - start;
+        self.as_strided(shape, self.strides(), start.saturating_mul(self.strides()[axis]))
+    }
+
+    /// Reorders dimensions: the new dimension `k` is the old `dims[k]`.
+    pub fn permute(&self, dims: impl AsRef<[isize]>) -> Result<Self> {
+        let dims: Vec<_> = dims.as_ref().iter().map(|&dim| dim as i64).collect();
+        let axes = resolve_permutation(&dims, self.shape().len())?;
+        let pick = |values: &[usize]| axes.iter().map(|&axis| values[axis]).collect::<Vec<_>>();
+        self.as_strided(pick(self.shape()), pick(self.strides()), 0)
+    }
+
+    /// Swaps two dimensions.
+    pub fn transpose(&self, first: isize, second: isize) -> Result<Self> {
+        let rank = self.shape().len();
+        let mut dims: Vec<_> = (0..rank as isize).collect();
+        dims.swap(resolve_axis(first as i64, rank)?, resolve_axis(second as i64, rank)?);
+        self.permute(dims)
+    }
+
+    /// Broadcasts to a shape, as in NumPy.
+    pub fn expand(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let (shape, own) = (shape.as_ref(), self.shape());
+        let fits = own.len() <= shape.len()
+            && own.iter().rev().zip(shape.iter().rev()).all(|(a, b)| a == b || *a == 1);
+        ensure!(fits, Shape, "the shape {own:?} does not broadcast to {shape:?}");
+        let mut strides = vec![0; shape.len() - own.len()];
+        strides.extend(
+            own.iter()
+                .zip(self.strides())
+                .map(|(&size, &stride)| if size == 1 { 0 } else { stride }),
+        );
+        self.as_strided(shape, strides, 0)
+    }
+
+    /// The same elements of a row-major tensor, in another shape.
+    pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let (shape, own, strides) = (shape.as_ref(), self.shape(), self.strides());
+        ensure!(count(shape)? == self.len(), Shape, "the shape {own:?} cannot become {shape:?}");
+        let packed = packed_strides(own)
+            .iter()
+            .zip(strides)
+            .zip(own)
+            .all(|((a, b), &size)| a == b || size == 1);
+        ensure!(
+            packed || self.is_empty(),
+            Shape,
+            "{own:?} by {strides:?} is not row-major: copy it first"
+        );
+        self.as_strided(shape, packed_strides(shape), 0)
+    }
+}
