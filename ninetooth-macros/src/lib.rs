@@ -1,0 +1,98 @@
+//! The procedural macros of `ninetooth`. Internal to it: that is the crate to depend on.
+//!
+//! They know Rust's syntax, and nothing of what a tile operation means. A kernel's signature is
+//! parsed, validated and expanded in the modules of those names, and `rewrite` turns the control flow
+//! that Rust cannot overload into calls. All errors are collected, and a stub is emitted beside
+//! them, so that one mistake gives one message.
+
+mod expand;
+mod parse;
+mod rewrite;
+mod scopes;
+mod validate;
+
+use proc_macro::TokenStream;
+use proc_macro2::TokenStream as Tokens;
+use quote::{ToTokens, quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::{Expr, ItemFn, parse_macro_input};
+
+/// Makes a kernel of a function.
+///
+/// The function becomes one that launches the kernel and returns `ninetooth::Result<()>`. Beside it
+/// comes a handle with the same name in camel case, whose `call` gives a `Call` to pin or inspect.
+///
+/// | Parameter | In the body |
+/// |---|---|
+/// | `&Tensor<T>`, `&mut Tensor<T>` | `View<T>`, `ViewMut<T>` |
+/// | `Option<&Tensor<T>>`, `Option<&mut Tensor<T>>` | An `Option` of those |
+/// | `usize` | `Sym` |
+/// | Any element type | A scalar `Tile` |
+/// | `#[constexpr]`, with any `Constexpr` type | The Rust value; each gets its own code |
+///
+/// `#[shape(..rows, 2 * d)]` names a tensor's sizes for the body, and has them checked at launch. An
+/// entry is an expression of names and constants, `_`, `const name` for a size whose every value gets
+/// its own code, or `..name` or `..` for any number of dimensions.
+///
+/// `#[bounds(1..=64)]` and `#[bounds(1.., power_of_two)]` limit a `usize`. A `constexpr` one is in
+/// `1..=2^20` by default.
+#[proc_macro_attribute]
+pub fn kernel(arguments: TokenStream, item: TokenStream) -> TokenStream {
+    let (mut function, mut errors) = (parse_macro_input!(item as ItemFn), Errors::default());
+    errors.refuse_arguments(arguments);
+    let parameters = parse::parameters(&mut function, &mut errors);
+    validate::kernel(&function, &parameters, &mut errors);
+    rewrite::applies(&mut function.block, &mut errors);
+    let expansion = expand::kernel(&function, &parameters, errors.is_empty());
+    errors.beside(expansion)
+}
+
+/// Lets a helper use `if`, `for`, `while`, comparisons, `&&` and `||` on tiles, as the closure of an
+/// `apply` can.
+#[proc_macro_attribute]
+pub fn application(arguments: TokenStream, item: TokenStream) -> TokenStream {
+    let (mut function, mut errors) = (parse_macro_input!(item as ItemFn), Errors::default());
+    errors.refuse_arguments(arguments);
+    rewrite::application(&mut function, &mut errors);
+    let lints = expand::rewriting_lints();
+    errors.beside(quote!(#lints #function))
+}
+
+/// States a relation among sizes, such as `require!(n % 4 == 0 && n <= 1024)`.
+///
+/// It is checked at launch. One that involves a block size cuts the tuner's space.
+#[proc_macro]
+pub fn require(condition: TokenStream) -> TokenStream {
+    let (mut condition, mut errors) = (parse_macro_input!(condition as Expr), Errors::default());
+    let (text, span) = (condition.to_token_stream().to_string(), condition.span());
+    rewrite::expression(&mut condition, &mut errors);
+    errors.beside(quote_spanned!(span=> ::ninetooth::__private::require_that(#condition, #text)))
+}
+
+#[derive(Default)]
+struct Errors(Vec<syn::Error>);
+
+impl Errors {
+    fn at(&mut self, tokens: impl ToTokens, message: impl std::fmt::Display) {
+        self.0.push(syn::Error::new_spanned(tokens, message));
+    }
+
+    fn keep<T>(&mut self, result: syn::Result<T>) -> Option<T> {
+        result.map_err(|error| self.0.push(error)).ok()
+    }
+
+    fn refuse_arguments(&mut self, arguments: TokenStream) {
+        if !arguments.is_empty() {
+            self.at(Tokens::from(arguments), "this attribute takes no arguments");
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn beside(self, expansion: Tokens) -> TokenStream {
+        let errors = self.0.into_iter().map(syn::Error::into_compile_error);
+        quote!(#(#errors)* #expansion).into()
+    }
+}
