@@ -1,0 +1,107 @@
+//! The usual arrangements, as functions on views. Each is a few lines of the public language.
+//!
+//! They share block sizes by name, so views that go through the same function get the same grid.
+
+pub use ninetooth_core::language::{Evaluation, evaluate};
+
+use crate::traits::Sizes;
+use crate::{Element, Shape, Sym, View, Windows, block_size, block_size_in};
+
+/// For element-wise kernels: each program gets `"block"` elements, in row-major order.
+#[track_caller]
+pub fn elements<T: Element, A>(view: View<T, A>) -> View<T, A> {
+    view.flatten(..).tile(block_size("block"))
+}
+
+/// For kernels on rows that are independent along their length: a grid of tiles of `"rows"` rows and
+/// `"block"` columns. The last dimension is the row, and all others count rows.
+#[track_caller]
+pub fn blocks<T: Element, A>(view: View<T, A>) -> View<T, A> {
+    let (rows, (columns, step)) = (row_count(), column_count(view.size(-1)));
+    view.flatten(..-1).windows(Windows::new((rows, columns)).steps((rows, step)))
+}
+
+/// For kernels that reduce along rows of any length: each program gets `"rows"` whole rows, as a level
+/// of the tiles of [`blocks`] to walk with `at`.
+///
+/// Where `"block"` covers the row, that level has one tile. The compiler then drops the loops over
+/// it, and loads the row once however often the kernel walks it.
+#[track_caller]
+pub fn rows<T: Element, A>(view: View<T, A>) -> View<T, A> {
+    blocks(view).tile((1, ..)).squeeze(1).inner(|row| row.squeeze(0))
+}
+
+/// A vector as long as a row, cut as [`rows`] cuts the row. Capture it in `apply`, and walk it
+/// beside the row.
+#[track_caller]
+pub fn columns<T: Element, A>(view: View<T, A>) -> View<T, A> {
+    let (columns, step) = column_count(view.size(-1));
+    view.windows(Windows::new(columns).steps(step))
+}
+
+/// One value for each row of [`rows`], as a tile of one column.
+#[track_caller]
+pub fn each_row<T: Element, A>(view: View<T, A>) -> View<T, A> {
+    view.flatten(..).tile(row_count()).inner(|rows| rows.unsqueeze(1))
+}
+
+#[track_caller]
+fn row_count() -> Sym {
+    block_size_in("rows", 1..=128)
+}
+
+/// The width of a tile of a row, and the step from one to the next.
+#[track_caller]
+fn column_count(length: Sym) -> (Sym, Sym) {
+    let block = block_size_in("block", 16..=32768);
+    (length.min(block).max(1), block)
+}
+
+/// For `c = a b`, with a program for each `"bm"` by `"bn"` tile of `c`. It gets the matching rows of
+/// `a` and columns of `b`, each as a level of tiles that are `"bk"` deep.
+#[track_caller]
+pub fn matrix_product<T: Element, U: Element, V: Element, A, B, C>(
+    a: View<T, A>,
+    b: View<U, B>,
+    c: View<V, C>,
+) -> (View<T, A>, View<U, B>, View<V, C>) {
+    let (bm, bn, bk) = (block_size("bm"), block_size("bn"), block_size("bk"));
+    let c = c.tile((bm, bn));
+    let a = a.tile((bm, bk)).tile((1, ..)).expand((.., c.size(1))).inner(|a| a.squeeze(0));
+    let b = b.tile((bk, bn)).tile((.., 1)).expand((c.size(0), ..)).inner(|b| b.squeeze(1));
+    (a, b, c)
+}
+
+/// The windows that convolution and pooling slide over the last two dimensions, as one level:
+/// `[..., height, width]` becomes `[..., windows down, windows across, window height, window width]`.
+/// Pad the view first, if it needs it.
+#[track_caller]
+pub fn sliding_windows<T: Element, A>(
+    view: View<T, A>,
+    size: impl Sizes,
+    stride: impl Sizes,
+    dilation: impl Sizes,
+) -> View<T, A> {
+    let ones = || vec![1; view.rank().saturating_sub(2)];
+    let windows =
+        Windows::new((ones(), size)).steps((ones(), stride)).dilations((ones(), dilation));
+    view.windows(windows.floor())
+        .inner(|window| window.squeeze((0..ones().len()).collect::<Vec<_>>()))
+        .ravel()
+}
+
+/// Repeats the outermost level to a shape, as in NumPy.
+#[track_caller]
+pub fn broadcast<T: Element, A>(mut view: View<T, A>, shape: Shape) -> View<T, A> {
+    for _ in view.rank()..shape.rank() {
+        view = view.unsqueeze(0);
+    }
+    view.expand(shape)
+}
+
+/// Gives every program of a grid all of the view. Capturing it in the closure of `apply` does too.
+#[track_caller]
+pub fn everywhere<T: Element, A>(view: View<T, A>, grid: Shape) -> View<T, A> {
+    let rank = view.rank();
+    broadcast(view.tile(vec![..; rank]).squeeze((0..rank).collect::<Vec<_>>()), grid)
+}

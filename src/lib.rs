@@ -1,0 +1,64 @@
+#![doc = include_str!("../README.md")]
+
+// `ops` is written with the macros, which name this crate as its users do.
+extern crate self as ninetooth;
+
+pub mod arrange;
+pub mod ops;
+
+pub use float8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
+pub use ninetooth_core::element::{Atomic, DType, Element, Float, Integer, Logical, Number};
+pub use ninetooth_core::language::{
+    Read, Shape, Sym, Tile, View, ViewMut, Windows, Write, apply, arange, block_size,
+    block_size_in, full, philox, program_id, random, random_normal, reduce, scalar, scan, scratch,
+    select, tunable, zeros,
+};
+pub use ninetooth_core::space::Config;
+pub use ninetooth_core::{Error, ErrorKind, Result};
+pub use ninetooth_macros::{application, kernel, require};
+pub use ninetooth_runtime::{
+    Call, Closure, Constexpr, Counters, Device, DeviceBuilder, Graph, Kernel, Tensor, Tune,
+};
+
+/// All that a kernel and its caller usually need.
+pub mod prelude {
+    pub use crate::{
+        Config, Device, Element, F8E4M3, F8E5M2, Float, Integer, Number, Shape, Sym, Tensor, Tile,
+        View, ViewMut, Windows, application, apply, arange, arrange, bf16, block_size,
+        block_size_in, f16, full, host, kernel, program_id, random, random_normal, reduce, require,
+        scalar, scan, scratch, select, tunable, zeros,
+    };
+}
+
+/// What `for`, `while` and `if` become inside `apply`, for closures that no macro rewrites.
+/// Comparisons are methods of [`Tile`], such as [`Tile::lt`].
+pub mod control {
+    pub use ninetooth_core::language::{Counted, for_each, if_else, range, while_loop};
+}
+
+/// The traits that say which Rust values the language's functions take. They are implemented for all
+/// that they should be, and are here to be named in the bounds of helpers.
+pub mod traits {
+    pub use ninetooth_core::language::{
+        Apply, Arranged, Branch, Index, Indices, Merge, Operand, Repeat, Size, Sizes, Span, State,
+        Storable, Writable,
+    };
+    pub use ninetooth_runtime::{Body, Parameter, Parameters};
+}
+
+/// Inside `apply`, runs plain Rust while tracing: its `for`, `while` and `if` are not rewritten.
+#[macro_export]
+macro_rules! host {
+    ($($code:tt)*) => {{ $($code)* }};
+}
+
+/// What the macros expand to. No part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use ninetooth_core::language::parameters::*;
+    pub use ninetooth_core::language::{
+        Compare, Equate, Index, Logic, Read, Size, Write, require_that,
+    };
+    pub use ninetooth_runtime::{Argument, TensorOf};
+}

@@ -1,0 +1,115 @@
+//! The operators of [`ops`], each making and returning its outputs, which are row-major.
+
+use super::elementwise::{binary_table, unary_table};
+use super::reduction::along;
+use crate::ops::{self, Pool};
+use crate::prelude::*;
+use crate::{Error, ErrorKind, Logical, Result};
+
+/// Makes a tensor on the device of `like`, and has it filled.
+fn filled<T: Element, U: Element>(
+    like: &Tensor<T>,
+    shape: impl AsRef<[usize]>,
+    fill: impl FnOnce(&mut Tensor<U>) -> Result<()>,
+) -> Result<Tensor<U>> {
+    let mut out = Tensor::empty(like.device(), shape)?;
+    fill(&mut out).map(|()| out)
+}
+
+/// Defines operators from their bounds, their parameters, and the type and shape of their output.
+macro_rules! allocating {
+    ($($name:ident[$($bounds:tt)*]($x:ident $(, $parameter:ident: $type:ty)*) -> $result:ty, $shape:expr;)*) => {$(
+        #[doc = concat!("As [`ops::", stringify!($name), "()`].")]
+        pub fn $name<$($bounds)*>($x: &Tensor<T> $(, $parameter: $type)*) -> Result<Tensor<$result>> {
+            filled($x, $shape, |out| ops::$name($x, $($parameter,)* out))
+        }
+    )*};
+}
+
+allocating! {
+    silu_and_mul[T: Float](x) -> T, halved(x);
+    mul_and_silu[T: Float](x) -> T, halved(x);
+    gelu_and_mul[T: Float](x) -> T, halved(x);
+    gelu_tanh_and_mul[T: Float](x) -> T, halved(x);
+    fatrelu_and_mul[T: Float](x, threshold: f32) -> T, halved(x);
+    gelu_new[T: Float](x) -> T, x.shape();
+    gelu_fast[T: Float](x) -> T, x.shape();
+    gelu_quick[T: Float](x) -> T, x.shape();
+    dropout[T: Float](x, p: f32, seed: u64) -> T, x.shape();
+    softmax[T: Float](x) -> T, x.shape();
+    log_softmax[T: Float](x) -> T, x.shape();
+    cross_entropy[T: Float, I: Integer](logits, targets: &Tensor<I>) -> T, targets.shape();
+    rms_norm[T: Float](x, weight: &Tensor<T>, eps: f32) -> T, x.shape();
+    layer_norm[T: Float](x, weight: Option<&Tensor<T>>, bias: Option<&Tensor<T>>, eps: f32) -> T, x.shape();
+    rope[T: Float, U: Float](x, sin: &Tensor<U>, cos: &Tensor<U>) -> T, x.shape();
+    rope_interleaved[T: Float, U: Float](x, sin: &Tensor<U>, cos: &Tensor<U>) -> T, x.shape();
+    max_pool2d[T: Float](x, windows: Pool) -> T, windows.output_shape(x.shape())?;
+    avg_pool2d[T: Float](x, windows: Pool) -> T, windows.output_shape(x.shape())?;
+    copy[T: Element](x) -> T, x.shape();
+    transpose[T: Element](x) -> T, x.transpose(-2, -1)?.shape();
+    sum[T: Number](x, dim: Option<isize>) -> T, reduced(x, dim)?;
+    mean[T: Float](x, dim: Option<isize>) -> T, reduced(x, dim)?;
+    max[T: Number](x, dim: Option<isize>) -> T, reduced(x, dim)?;
+    argmax[T: Number](x, dim: Option<isize>) -> i64, reduced(x, dim)?;
+    cumsum[T: Number](x, dim: isize) -> T, x.shape();
+    embedding[T: Element, I: Integer](weight, ids: &Tensor<I>) -> T,
+        ids.shape().iter().chain(weight.shape().last()).copied().collect::<Vec<_>>();
+}
+
+macro_rules! unary {
+    ($($name:ident: $bound:ident, $about:literal, $body:expr;)*) => {
+        allocating!($($name[T: $bound](x) -> T, x.shape();)*);
+    };
+}
+
+macro_rules! binary {
+    ($($name:ident: $bound:ident => $result:ty, $about:literal, $body:expr;)*) => {
+        allocating!($($name[T: $bound](a, b: &Tensor<T>) -> $result, broadcast(a.shape(), b.shape())?;)*);
+    };
+}
+
+unary_table!(unary);
+binary_table!(binary);
+
+/// As [`ops::copy()`], to another element type.
+pub fn cast<T: Element, U: Element>(x: &Tensor<T>) -> Result<Tensor<U>> {
+    filled(x, x.shape(), |out| ops::copy(x, out))
+}
+
+/// As [`ops::silu_and_mul_fp8()`]: the quantised values, and the scales.
+pub fn silu_and_mul_fp8<T: Float>(x: &Tensor<T>) -> Result<(Tensor<F8E4M3>, Tensor<f32>)> {
+    let mut scales =
+        Tensor::empty(x.device(), x.shape().split_last().map_or(&[][..], |(_, rows)| rows))?;
+    Ok((filled(x, halved(x), |out| ops::silu_and_mul_fp8(x, out, &mut scales))?, scales))
+}
+
+/// An odd width is left for the kernel to refuse.
+fn halved<T: Element>(x: &Tensor<T>) -> Vec<usize> {
+    let mut shape = x.shape().to_vec();
+    shape.last_mut().into_iter().for_each(|width| *width /= 2);
+    shape
+}
+
+fn reduced<T: Element>(x: &Tensor<T>, dim: Option<isize>) -> Result<Vec<usize>> {
+    let mut shape =
+        dim.map_or(Ok(Vec::new()), |dim| along(x, dim).map(|moved| moved.shape().to_vec()))?;
+    shape.pop();
+    Ok(shape)
+}
+
+fn broadcast(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
+    let (mut shape, shorter) = if a.len() < b.len() { (b.to_vec(), a) } else { (a.to_vec(), b) };
+    for (size, &other) in shape.iter_mut().rev().zip(shorter.iter().rev()) {
+        match (*size, other) {
+            (1, _) => *size = other,
+            (size, other) if other == size || other == 1 => {}
+            _ => {
+                return Err(Error::new(
+                    ErrorKind::Shape,
+                    format!("the shapes {a:?} and {b:?} do not broadcast together"),
+                ));
+            }
+        }
+    }
+    Ok(shape)
+}

@@ -1,0 +1,138 @@
+//! The usual unary and binary operators, and dropout.
+
+use super::activation::{gelu_of, silu_of};
+use crate::arrange::elements;
+use crate::prelude::*;
+use crate::{Logical, Result};
+
+/// Calls a macro with the table of unary operators: name, bound, description and body.
+macro_rules! unary_table {
+    ($define:ident) => {
+        $define! {
+            neg: Number, "`-x`", |x| -x;
+            abs: Number, "`|x|`", |x| x.abs();
+            sign: Number, "-1, 0 or 1", |x| x.sign();
+            relu: Number, "`max(x, 0)`", |x| x.max(0);
+            floor: Float, "`x`, rounded down", |x| x.floor();
+            ceil: Float, "`x`, rounded up", |x| x.ceil();
+            round: Float, "`x`, rounded to an integer, ties to even", |x| x.round();
+            recip: Float, "`1 / x`", |x| x.recip();
+            sqrt: Float, "The square root", |x| x.sqrt();
+            rsqrt: Float, "`1 / sqrt(x)`", |x| x.rsqrt();
+            exp: Float, "`e^x`", |x| x.exp();
+            log: Float, "The natural logarithm", |x| x.log();
+            sin: Float, "The sine", |x| x.sin();
+            cos: Float, "The cosine", |x| x.cos();
+            tanh: Float, "The hyperbolic tangent", |x| x.tanh();
+            erf: Float, "The error function", |x| x.erf();
+            sigmoid: Float, "`1 / (1 + e^-x)`", |x| x.sigmoid();
+            silu: Float, "`x sigmoid(x)`", |x| silu_of(x.to::<T::Acc>()).to();
+            gelu: Float, "`x (1 + erf(x / sqrt 2)) / 2`", |x| gelu_of(x.to::<T::Acc>()).to();
+        }
+    };
+}
+
+/// Likewise for binary operators, each with the element type of its result.
+macro_rules! binary_table {
+    ($define:ident) => {
+        $define! {
+            add: Number => T, "`a + b`", |a, b| a + b;
+            sub: Number => T, "`a - b`", |a, b| a - b;
+            mul: Number => T, "`a * b`", |a, b| a * b;
+            div: Number => T, "`a / b` as in Rust, with 0 for an integer over 0", |a, b| a / b;
+            rem: Number => T, "`a % b` as in Rust, with `a` for an integer over 0", |a, b| a % b;
+            pow: Float => T, "`a^b`", |a, b| a.pow(b);
+            minimum: Number => T, "The smaller, or NaN if either is", |a, b| a.min(b);
+            maximum: Number => T, "The larger, or NaN if either is", |a, b| a.max(b);
+            eq: Element => bool, "`a == b`", |a, b| a.eq(b);
+            ne: Element => bool, "`a != b`", |a, b| a.ne(b);
+            lt: Number => bool, "`a < b`", |a, b| a.lt(b);
+            le: Number => bool, "`a <= b`", |a, b| a.le(b);
+            gt: Number => bool, "`a > b`", |a, b| a.gt(b);
+            ge: Number => bool, "`a >= b`", |a, b| a.ge(b);
+            bitand: Logical => T, "`a & b`", |a, b| a & b;
+            bitor: Logical => T, "`a | b`", |a, b| a | b;
+            bitxor: Logical => T, "`a ^ b`", |a, b| a ^ b;
+        }
+    };
+}
+
+pub(super) use {binary_table, unary_table};
+
+macro_rules! unary {
+    ($($name:ident: $bound:ident, $about:literal, $body:expr;)*) => {$(
+        #[doc = concat!($about, ", for each element.")]
+        pub fn $name<T: $bound>(x: &Tensor<T>, out: &mut Tensor<T>) -> Result<()> {
+            #[kernel]
+            fn $name<T: $bound>(#[shape(..dims)] x: &Tensor<T>, #[shape(..dims)] out: &mut Tensor<T>) {
+                each(x, out, $body);
+            }
+            $name(x, out)
+        }
+    )*};
+}
+
+macro_rules! binary {
+    ($($name:ident: $bound:ident => $result:ty, $about:literal, $body:expr;)*) => {$(
+        #[doc = concat!($about, ", with both broadcast to the shape of `out`.")]
+        pub fn $name<T: $bound>(a: &Tensor<T>, b: &Tensor<T>, out: &mut Tensor<$result>) -> Result<()> {
+            #[kernel]
+            fn $name<T: $bound>(
+                #[shape(..dims)] a: &Tensor<T>,
+                #[shape(..dims)] b: &Tensor<T>,
+                #[shape(..dims)] out: &mut Tensor<$result>,
+            ) {
+                each_pair(a, b, out, $body);
+            }
+            let (wide_a, wide_b) = (widened(a, out.shape())?, widened(b, out.shape())?);
+            $name(wide_a.as_ref().unwrap_or(a), wide_b.as_ref().unwrap_or(b), out)
+        }
+    )*};
+}
+
+unary_table!(unary);
+binary_table!(binary);
+
+#[track_caller]
+fn each<T: Element>(x: View<T>, out: ViewMut<T>, f: impl Fn(Tile<T>) -> Tile<T>) {
+    apply((elements(x), elements(out)), |x, out| out.store(f(x.load())));
+}
+
+#[track_caller]
+fn each_pair<T: Element, U: Element>(
+    a: View<T>,
+    b: View<T>,
+    out: ViewMut<U>,
+    f: impl Fn(Tile<T>, Tile<T>) -> Tile<U>,
+) {
+    apply((elements(a), elements(b), elements(out)), |a, b, out| out.store(f(a.load(), b.load())));
+}
+
+/// `None` if it has the shape already, so that the usual call makes no view.
+fn widened<T: Element>(tensor: &Tensor<T>, shape: &[usize]) -> Result<Option<Tensor<T>>> {
+    (tensor.shape() != shape).then(|| tensor.expand(shape)).transpose()
+}
+
+/// Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`. Which ones
+/// depends only on `seed` and their row-major position.
+pub fn dropout<T: Float>(x: &Tensor<T>, p: f32, seed: u64, out: &mut Tensor<T>) -> Result<()> {
+    #[kernel]
+    fn dropout<T: Float>(
+        #[shape(..dims)] x: &Tensor<T>,
+        p: f32,
+        seed: u64,
+        #[shape(..dims)] out: &mut Tensor<T>,
+    ) {
+        apply((elements(x), elements(out)), |x, out| {
+            let scaled = x.load().to::<T::Acc>() * (1.0 - p.to::<T::Acc>()).recip();
+            out.store(if random(seed, x.position()) < p { 0.0 } else { scaled });
+        });
+    }
+    match (0.0..=1.0).contains(&p) {
+        true => dropout(x, p, seed, out),
+        false => Err(crate::Error::new(
+            crate::ErrorKind::Argument,
+            format!("dropout: `p` is {p}, and must be in 0..=1"),
+        )),
+    }
+}

@@ -1,0 +1,26 @@
+//! Ready-made operators, written with the public language alone.
+//!
+//! Each takes its inputs, then its scalars, then the `&mut` tensors that it fills. [`alloc`] has the
+//! same operators in a form that makes the outputs. All take any strides. Floats narrower than `f32`
+//! are computed in `f32`, and rounded once.
+
+mod activation;
+pub mod alloc;
+mod copy;
+mod elementwise;
+mod indexing;
+mod norm;
+mod pool;
+mod reduction;
+mod rope;
+mod softmax;
+
+pub use activation::*;
+pub use copy::{copy, transpose};
+pub use elementwise::*;
+pub use indexing::*;
+pub use norm::*;
+pub use pool::{Pool, avg_pool2d, max_pool2d};
+pub use reduction::{argmax, cumsum, max, mean, sum};
+pub use rope::*;
+pub use softmax::*;

@@ -1,0 +1,66 @@
+//! Softmax and its relatives, over the last dimension, for rows of any length.
+
+use crate::arrange::{each_row, rows};
+use crate::prelude::*;
+
+/// What to subtract before `exp`: the maximum, unless all is `-inf`.
+fn shift_for<T: Float>(maximum: Tile<T>) -> Tile<T> {
+    select(maximum.eq(f64::NEG_INFINITY), 0.0, maximum)
+}
+
+/// For each row, in one pass, a shift and the sum of `exp(x - shift)`.
+#[application]
+fn shifted_sum<T: Float>(x: View<T>) -> (Tile<T::Acc>, Tile<T::Acc>) {
+    let (mut maximum, mut sum) = (full((), f64::NEG_INFINITY), zeros::<T::Acc>(()));
+    for i in 0..x.size(0) {
+        let x = x.at(i).load().to::<T::Acc>();
+        let larger = x.amax(-1).max(maximum);
+        let shift = shift_for(larger);
+        sum = sum * (maximum - shift).exp() + (x - shift).exp().sum(-1);
+        maximum = larger;
+    }
+    (shift_for(maximum), sum)
+}
+
+/// `exp(x) / sum(exp(x))`.
+#[kernel]
+pub fn softmax<T: Float>(
+    #[shape(..batch, n)] x: &Tensor<T>,
+    #[shape(..batch, n)] out: &mut Tensor<T>,
+) {
+    apply((rows(x), rows(out)), |x, out| {
+        let (shift, sum) = shifted_sum(x);
+        // Backwards, since the end of a long row is still in the cache.
+        for i in (0..x.size(0)).rev() {
+            out.at(i).store((x.at(i).load().to::<T::Acc>() - shift).exp() * sum.recip());
+        }
+    });
+}
+
+/// `x - log(sum(exp(x)))`.
+#[kernel]
+pub fn log_softmax<T: Float>(
+    #[shape(..batch, n)] x: &Tensor<T>,
+    #[shape(..batch, n)] out: &mut Tensor<T>,
+) {
+    apply((rows(x), rows(out)), |x, out| {
+        let (shift, sum) = shifted_sum(x);
+        for i in (0..x.size(0)).rev() {
+            out.at(i).store(x.at(i).load().to::<T::Acc>() - shift - sum.log());
+        }
+    });
+}
+
+/// For each row, `-log_softmax(logits)[target]`. A target that is out of range, such as -100, gives 0.
+#[kernel]
+pub fn cross_entropy<T: Float, I: Integer>(
+    #[shape(..batch, n)] logits: &Tensor<T>,
+    #[shape(..batch)] targets: &Tensor<I>,
+    #[shape(..batch)] out: &mut Tensor<T>,
+) {
+    apply((rows(logits), each_row(targets), each_row(out)), |x, targets, out| {
+        let (shift, sum) = shifted_sum(x);
+        let chosen = logits.flatten(..-1).at((targets.position(), targets.load())).load();
+        out.store(sum.log() - (chosen.to::<T::Acc>() - shift));
+    });
+}
