@@ -1,0 +1,76 @@
+//! `ninetooth arrange`.
+
+mod case;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use ninetooth::arrange::evaluate;
+use serde_json::json;
+
+use crate::files::read_json;
+use case::{Case, arrange};
+
+const STEPS: usize = 256;
+const LEVELS: usize = 16;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A JSON object with "source_shape" and "steps"
+    #[arg(value_name = "CASE.json")]
+    case: PathBuf,
+    /// Print {"levels", "offsets"}, with -1 for padding and for positions that do not exist
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
+    let Case { source_shape, steps } = read_json(&options.case)?;
+    ensure!(steps.len() <= STEPS, "a case may have at most {STEPS} steps");
+    ensure!(
+        steps.iter().all(|step| step.level < LEVELS),
+        "a view may have at most {LEVELS} levels"
+    );
+    let evaluation = evaluate(&source_shape, |view| arrange(&steps, view)).map_err(|error| {
+        // The fault is in the last step of the shortest prefix that has it, and not in this file.
+        let fails = |count: &usize| {
+            evaluate(&source_shape, |view| arrange(&steps[..*count], view)).err()
+                == Some(error.clone())
+        };
+        let message = error.to_string();
+        let message = error
+            .location()
+            .map_or(&message[..], |site| message.trim_end_matches(&format!(" (at {site})")));
+        match (1..=steps.len()).find(fails).filter(|_| error.location().is_some()) {
+            Some(count) => anyhow::anyhow!("step {count}: {message}"),
+            None => anyhow::anyhow!("{message}"),
+        }
+    });
+    let evaluation = evaluation.with_context(|| options.case.display().to_string())?;
+    let offsets: Vec<_> =
+        evaluation.offsets.iter().map(|offset| offset.map_or(-1, |offset| offset as i64)).collect();
+    if options.json {
+        return Ok(writeln!(
+            out,
+            "{}",
+            json!({ "levels": evaluation.levels, "offsets": offsets })
+        )?);
+    }
+    writeln!(
+        out,
+        "levels {:?}; a line for each position of the first, with . where there is no element",
+        evaluation.levels
+    )?;
+    let (programs, digits) = (
+        evaluation.levels[0].iter().product::<usize>(),
+        offsets.iter().max().unwrap_or(&0).to_string().len(),
+    );
+    for line in offsets.chunks((offsets.len() / programs.max(1)).max(1)) {
+        let cell = |offset: &i64| {
+            format!("{:>digits$}", if *offset < 0 { ".".to_owned() } else { offset.to_string() })
+        };
+        writeln!(out, "{}", line.iter().map(cell).collect::<Vec<_>>().join(" "))?;
+    }
+    Ok(())
+}

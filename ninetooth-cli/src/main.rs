@@ -1,0 +1,62 @@
+//! The `ninetooth` command. It uses only the public API of the library.
+
+mod arrange;
+mod array;
+mod bench;
+mod files;
+mod npy;
+mod operators;
+mod ptx;
+mod reference;
+mod run;
+mod settings;
+
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::filter::LevelFilter;
+
+/// Tile-level GPU kernels in Rust.
+///
+/// NINETOOTH_DEVICE (cpu, cuda or cuda:N) chooses the device: by default the first GPU, else the CPU.
+/// The exit code is 0 on success, 1 on an error, and 2 for a command line that makes no sense.
+#[derive(Parser)]
+#[command(name = "ninetooth", version)]
+enum Command {
+    /// Check and time the operators of a list of workloads
+    Bench(bench::Options),
+    /// Print an operator's PTX, for the cost model's config. Needs no GPU
+    Ptx(ptx::Options),
+    /// Show which source element each position of an arrangement stands for
+    Arrange(arrange::Options),
+    /// Run an operator on .npy files
+    Run(run::Options),
+}
+
+fn main() -> ExitCode {
+    tracing_subscriber::fmt()
+        .with_max_level(LevelFilter::WARN)
+        .without_time()
+        .with_target(false)
+        .with_writer(io::stderr)
+        .init();
+    let out = &mut io::stdout().lock();
+    let outcome = match Command::parse() {
+        Command::Bench(options) => bench::main(&options, out),
+        Command::Ptx(options) => ptx::main(&options, out),
+        Command::Arrange(options) => arrange::main(&options, out),
+        Command::Run(options) => run::main(&options, out),
+    };
+    match outcome {
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) =>
+        {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

@@ -1,0 +1,81 @@
+//! Every operator of `ops`, by name.
+
+mod shapes;
+mod table;
+
+use anyhow::{Context, Result};
+
+use crate::array::Array;
+use crate::settings::Settings;
+use table::OPERATORS;
+
+pub struct Operator {
+    pub name: &'static str,
+    /// Those that [`is_indices`] are `i64`, and the others share the operator's type. A name that ends
+    /// in `?` may be left out.
+    pub inputs: &'static [&'static str],
+    pub outputs: usize,
+    /// Each with its default.
+    pub settings: &'static [(&'static str, &'static str)],
+    /// The bound of its element type.
+    pub family: &'static str,
+    pub shapes: shapes::Shapes,
+    run: fn(&mut Invocation<'_>) -> Result<()>,
+}
+
+pub struct Invocation<'a> {
+    pub inputs: Vec<Array>,
+    /// Made by the first run, and filled again by later ones.
+    pub outputs: Vec<Array>,
+    pub settings: &'a Settings,
+}
+
+pub fn is_indices(input: &str) -> bool {
+    ["ids", "targets", "slots"].contains(&input)
+}
+
+pub fn find(name: &str) -> Result<&'static Operator> {
+    let names = || OPERATORS.iter().map(|operator| operator.name).collect::<Vec<_>>().join(", ");
+    OPERATORS
+        .iter()
+        .find(|operator| operator.name == name)
+        .with_context(|| format!("there is no operator {name:?}: there are {}", names()))
+}
+
+/// Each operator with its inputs and settings, for `--help`.
+pub fn listing() -> String {
+    let line = |operator: &Operator| {
+        let settings =
+            operator.settings.iter().map(|(name, default)| format!(" [{name}={default}]"));
+        format!(
+            "\n  {:20}{}{}",
+            operator.name,
+            operator.inputs.join(" "),
+            settings.collect::<String>()
+        )
+    };
+    format!(
+        "Operators, with their inputs (? is optional) and default settings:{}",
+        OPERATORS.iter().map(line).collect::<String>()
+    )
+}
+
+impl Operator {
+    pub fn invoke(&self, call: &mut Invocation<'_>) -> Result<()> {
+        // An error of the library names its kernel, which most operators share a name with.
+        (self.run)(call).map_err(|error| {
+            match error.to_string().starts_with(&format!("{}: ", self.name)) {
+                true => error,
+                false => error.context(self.name),
+            }
+        })
+    }
+
+    pub fn input_shapes(&self, shape: &[usize]) -> Result<Vec<Vec<usize>>> {
+        let (meaning, shapes) = self.shapes;
+        let mut shapes = shapes(shape)
+            .with_context(|| format!("the shape of {} is {meaning}, not {shape:?}", self.name))?;
+        shapes.truncate(self.inputs.len());
+        Ok(shapes)
+    }
+}
