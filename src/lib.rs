@@ -41,8 +41,8 @@ pub mod control {
 /// that they should be, and are here to be named in the bounds of helpers.
 pub mod traits {
     pub use ninetooth_core::language::{
-        Apply, Arranged, Branch, Index, Indices, Merge, Operand, Repeat, Size, Sizes, Span, State,
-        Storable, Writable,
+        Apply, Arranged, Branch, Compare, Equate, Index, Indices, Logic, Merge, Operand, Repeat,
+        Size, Sizes, Span, State, Storable, Writable,
     };
     pub use ninetooth_runtime::{Body, Parameter, Parameters};
 }
@@ -57,8 +57,10 @@ macro_rules! host {
 #[doc(hidden)]
 pub mod __private {
     pub use ninetooth_core::language::parameters::*;
-    pub use ninetooth_core::language::{
-        Compare, Equate, Index, Logic, Read, Size, Write, require_that,
-    };
+    pub use ninetooth_core::language::{Read, Write, require_that};
     pub use ninetooth_runtime::{Argument, TensorOf};
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/language.md")]
+struct LanguageManual;

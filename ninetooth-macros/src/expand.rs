@@ -194,7 +194,7 @@ fn pattern(entry: &Entry) -> TokenStream {
             match expr {
                 Expr::Path(_) | Expr::Lit(_) => {
                     *expr =
-                        parse_quote_spanned!(expr.span()=> ::ninetooth::__private::Size::sym(#expr))
+                        parse_quote_spanned!(expr.span()=> ::ninetooth::traits::Size::sym(#expr))
                 }
                 _ => visit_mut::visit_expr_mut(self, expr),
             }

@@ -86,15 +86,14 @@ impl<'a> Rewriter<'a> {
         });
         let otherwise =
             else_branch.as_ref().map_or(quote!(()), |(_, otherwise)| quote!(#otherwise));
-        let [condition, value, outcome] = ["condition", "value", "outcome"]
+        let [value, outcome] = ["value", "outcome"]
             .map(|name| Ident::new(name, if_token.span.resolved_at(Span::mixed_site())));
         let (tuple, pattern) = (state.tuple(), state.pattern());
-        let side = |body: TokenStream| quote!(|#pattern| { let #value = #body; (#tuple, #value) });
+        let side = |body: TokenStream| quote_spanned!(if_token.span=> |#pattern| { let #value = #body; (#tuple, #value) });
         let (then, otherwise) = (side(quote!(#then_branch)), side(otherwise));
         let restore = state.assign(quote!(#outcome.0));
         quote_spanned! {if_token.span=> {
-            let #condition = #cond;
-            let #outcome = ::ninetooth::control::if_else(#condition, #tuple, #then, #otherwise);
+            let #outcome = ::ninetooth::control::if_else(#cond, #tuple, #then, #otherwise);
             #restore
             #outcome.1
         }}
@@ -131,7 +130,7 @@ impl<'a> Rewriter<'a> {
                 let (start, end) = (range.start.as_mut()?, range.end.as_mut()?);
                 [&mut *start, &mut *end].into_iter().for_each(|bound| self.visit_expr_mut(bound));
                 let end = if closed {
-                    quote_spanned!(span=> ::ninetooth::__private::Index::bound(#end) + 1)
+                    quote_spanned!(span=> ::ninetooth::traits::Index::bound(#end) + 1)
                 } else {
                     quote!(#end)
                 };
@@ -170,7 +169,7 @@ impl<'a> Rewriter<'a> {
                 self.within((true, true), |rewriter| rewriter.visit_expr_mut(right));
                 let (decisive, left, right) = (matches!(op, BinOp::Or(_)), bare(left), bare(right));
                 return Some(
-                    quote_spanned!(span=> ::ninetooth::__private::Logic::short_circuit(#left, #decisive, || #right)),
+                    quote_spanned!(span=> ::ninetooth::traits::Logic::short_circuit(#left, #decisive, || #right)),
                 );
             }
             _ => return None,
@@ -180,7 +179,7 @@ impl<'a> Rewriter<'a> {
             Expr::Binary(_) | Expr::Cast(_) => quote_spanned!(side.span()=> &(#side)),
             _ => quote_spanned!(side.span()=> &#side),
         });
-        Some(quote_spanned!(span=> ::ninetooth::__private::#function(#left, #right)))
+        Some(quote_spanned!(span=> ::ninetooth::traits::#function(#left, #right)))
     }
 
     /// Reports a jump out of a traced region, and gives what stands in for it.

@@ -26,6 +26,8 @@ pub struct Arrangement {
     pub coordinates: Vec<Expr>,
     /// In the order in which they arose, so those nearest the source come first.
     pub conditions: Vec<Condition>,
+    /// Expressions that are at least 0 wherever a position stands for an element, and need no test.
+    pub known: Vec<Expr>,
     /// Table entries that the expressions name, and that a program must load.
     pub lookups: Vec<Lookup>,
     /// What must hold for no two positions to share an element.
@@ -91,6 +93,7 @@ impl Arrangement {
             depth: 0,
             coordinates,
             conditions,
+            known: Vec::new(),
             lookups,
             hazards,
             requirements,
@@ -152,7 +155,7 @@ impl Arrangement {
             Condition::Inside { tests, .. } => tests,
         });
         let extents = self.levels.iter_mut().flatten().map(|dimension| &mut dimension.extent);
-        for expr in self.coordinates.iter_mut().chain(tests).chain(extents) {
+        for expr in self.coordinates.iter_mut().chain(&mut self.known).chain(tests).chain(extents) {
             *expr = expr.substitute(replace);
         }
         self.lookups.iter_mut().for_each(|lookup| lookup.table.substitute(replace));

@@ -190,6 +190,11 @@ impl Arrangement {
         let end = stop.as_ref().map_or_else(|| if forward { &high } else { &low }.clone(), place);
         let count = |span: Expr| (span * step.signum()).maximum(0).ceil_div(step.abs());
         let length = count(end - &first);
+        // A start beyond the far end leaves no position, so the index need not allow for it.
+        let origin =
+            start.as_ref().map(|start| from_the_end(start, &extent)).map_or(first, |start| {
+                if forward { start.maximum(&low) } else { start.minimum(&high) }
+            });
         if length.is_host() {
             capacity = length.clone();
         } else if let (Some(start), Some(stop)) = (start, stop) {
@@ -200,7 +205,8 @@ impl Arrangement {
             }
         }
         let new = self.dimension(length, capacity);
-        let index = first + new.position() * step;
+        let index = origin + new.position() * step;
+        self.known.push(&new.extent - new.position() - 1);
         self.splice(axis, vec![new], index);
         Ok(())
     }

@@ -214,12 +214,12 @@ pub fn select<A: Merge<B>, B>(condition: Tile<bool>, then: A, otherwise: B) -> A
 
 /// What `if` becomes inside `apply`: each side maps the state to the new state and a value.
 #[track_caller]
-pub fn if_else<C: Branch<S, A, B>, S, A, B>(
-    condition: C,
+pub fn if_else<S, A, B, R>(
+    condition: impl Branch<S, A, B, Output = R>,
     state: S,
     then: impl Fn(S) -> (S, A) + Sync,
     otherwise: impl Fn(S) -> (S, B) + Sync,
-) -> (S, C::Output) {
+) -> (S, R) {
     condition.branch(state, &then, &otherwise)
 }
 

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::{Operand, Shape, Size, Sizes, Sym};
-use crate::element::{Element, Integer, Number, Operator};
+use crate::element::{DType, Element, Integer, Number, Operator};
 use crate::trace::{Handle, Masked, Object, Tracer, with};
 use crate::{Result, ensure};
 
@@ -29,7 +29,7 @@ impl<T> Copy for Tile<T> {}
 /// A constant scalar.
 #[track_caller]
 pub fn scalar<T: Element>(value: T) -> Tile<T> {
-    Tile::make(|tracer| Ok(tracer.builder.constant(T::DTYPE, value.to_raw(), &[]).into()))
+    Tile::new(constant(T::DTYPE, value.to_raw()))
 }
 
 /// A tile of zeros.
@@ -77,6 +77,27 @@ fn map(operator: Operator, operands: &[Handle]) -> Handle {
     Tile::<()>::make(|tracer| tracer.map(operator, &tracer.tiles(operands)?)).handle
 }
 
+/// The IR's conversion wraps integers, so they are first limited to the new range.
+#[track_caller]
+fn convert(mut tile: Handle, from: DType, to: DType) -> Handle {
+    if from.is_integer() && to.is_integer() {
+        let (own, wanted) = (from.integer_range(), to.integer_range());
+        let ends = [
+            (own.0 < wanted.0, wanted.0, Operator::Max),
+            (own.1 > wanted.1, wanted.1, Operator::Min),
+        ];
+        for (_, limit, operator) in ends.into_iter().filter(|(cuts, ..)| *cuts) {
+            tile = map(operator, &[tile, constant(from, from.encode_integer(limit))]);
+        }
+    }
+    map(Operator::Convert(to), &[tile])
+}
+
+#[track_caller]
+fn constant(dtype: DType, bits: u64) -> Handle {
+    Tile::<()>::make(|tracer| Ok(tracer.builder.constant(dtype, bits, &[]).into())).handle
+}
+
 impl<T: Element> Tile<T> {
     /// The sizes.
     #[track_caller]
@@ -103,20 +124,7 @@ impl<T: Element> Tile<T> {
     /// becomes the integer 0. Anything but zero becomes `true`.
     #[track_caller]
     pub fn to<U: Element>(self) -> Tile<U> {
-        let mut within = self;
-        if T::DTYPE.is_integer() && U::DTYPE.is_integer() {
-            let (own, wanted) = (T::DTYPE.integer_range(), U::DTYPE.integer_range());
-            for (cuts, limit, operator) in [
-                (own.0 < wanted.0, wanted.0, Operator::Max),
-                (own.1 > wanted.1, wanted.1, Operator::Min),
-            ] {
-                if cuts {
-                    let limit = scalar(T::from_raw(T::DTYPE.encode_integer(limit)));
-                    within = Tile::map(operator, &[within.handle, limit.handle]);
-                }
-            }
-        }
-        Tile::map(Operator::Convert(U::DTYPE), &[within.handle])
+        Tile::new(convert(self.handle, T::DTYPE, U::DTYPE))
     }
 
     /// Drops the lanes where `condition` is false or missing.

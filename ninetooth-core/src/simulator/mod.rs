@@ -7,6 +7,8 @@
 
 mod arithmetic;
 mod memory;
+#[cfg(test)]
+mod tests;
 
 use rustc_hash::FxHashMap;
 

@@ -31,9 +31,9 @@ pub struct Model {
     work: Vec<Work>,
     /// Bytes that all programs move, weighted by how well the memory system takes them.
     traffic: f64,
-    /// Times that one program waits for memory, and that it reduces.
+    /// Times that one program waits for memory.
     fetches: f64,
-    reductions: f64,
+    reductions: Vec<Reduction>,
     /// The most bytes that one block of statements loads.
     held: f64,
     /// Contiguous pieces that one program moves.
@@ -48,6 +48,13 @@ struct Work {
     width: Option<f64>,
 }
 
+/// A statement that works along `lines` lines of `length` lanes.
+struct Reduction {
+    runs: f64,
+    lines: f64,
+    length: f64,
+}
+
 impl Model {
     pub fn of(program: &Program, arguments: &[i64]) -> Model {
         let mut model = Model { programs: program.count(arguments) as f64, ..Model::default() };
@@ -58,7 +65,7 @@ impl Model {
             let (size, moved) =
                 (sizes.product::<f64>() * storage.dtype.size() as f64, moved * model.programs);
             model.traffic +=
-                moved.min(size) + (moved - size).max(0.0) * if size < CACHED { 0.1 } else { 0.8 };
+                moved.min(size) + (moved - size).max(0.0) * if size < CACHED { 0.02 } else { 0.8 };
         }
         model
     }
@@ -95,7 +102,15 @@ impl Model {
                     let Some(tile) = tile.or(program.function.domain(statement)) else { continue };
                     let (elements, size) = (tile.elements() as f64, tile.dtype.size() as f64);
                     self.largest_tile = self.largest_tile.max(elements);
-                    self.reductions += if across { runs } else { 0.0 };
+                    if let Op::Reduce { axis, .. } | Op::Scan { axis, .. } | Op::Sort { axis, .. } =
+                        op
+                    {
+                        self.reductions.push(Reduction {
+                            runs,
+                            lines: elements / tile.extents()[*axis] as f64,
+                            length: tile.extents()[*axis] as f64,
+                        });
+                    }
                     let width = op.access().map(|access| {
                         let piece = contiguous_elements(program, arguments, access, tile);
                         let waste = (32.0 / (piece * size)).max(1.0)
@@ -140,14 +155,22 @@ impl Model {
             Some(width) => 8.0 * share(work.elements) / width.min(share(work.elements)),
             None => 1.5 * share(work.elements),
         };
-        let instructions =
-            20.0 + 15.0 * self.reductions + self.work.iter().map(|w| w.runs * cost(w)).sum::<f64>();
-        let kept = if self.reductions > 0.0 { share(self.largest_tile) } else { 0.0 };
+        let width = self.work.iter().filter_map(|work| work.width).fold(1.0, f64::max);
+        let shuffles = |reduction: &Reduction| {
+            let Reduction { runs, lines, length } = *reduction;
+            let across = (length / width.min(share(lines * length))).clamp(1.0, threads);
+            runs * (8.0 + 4.0 * across.log2() * share(lines * across))
+        };
+        let reductions: f64 = self.reductions.iter().map(|reduction| reduction.runs).sum();
+        let instructions = 20.0
+            + self.reductions.iter().map(shuffles).sum::<f64>()
+            + self.work.iter().map(|w| w.runs * cost(w)).sum::<f64>();
+        let kept = if reductions > 0.0 { share(self.largest_tile) } else { 0.0 };
         let registers = 20.0 + self.held / threads / 3.0 + kept;
         let spills = (registers / (65536.0 / threads).min(255.0)).max(1.0).powi(2);
         let resident =
             (65536.0 / (registers * threads)).min(2048.0 / threads).clamp(1.0, 32.0).floor();
-        let barriers = if warps > 1.0 { self.reductions * BARRIER } else { 0.0 };
+        let barriers = if warps > 1.0 { reductions * BARRIER } else { 0.0 };
         let lifetime = self.fetches * FETCH + barriers + instructions / ISSUE_ALONE;
         let each = self.traffic / self.programs.max(1.0);
         let limits = [
@@ -158,8 +181,11 @@ impl Model {
             (turns / resident).ceil() * lifetime,
             self.programs * DISPATCH,
         ];
+        // A large block idles as a whole at its barriers and its end, with few others to fill in.
+        let lumpy =
+            1.0 + if turns > 1.0 { (0.03 + 0.2 * reductions.min(1.0)) / resident } else { 0.0 };
         // Limits that are close to each other overlap badly.
-        spills * limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
+        lumpy * spills * limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
     }
 }
 

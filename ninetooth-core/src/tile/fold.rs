@@ -8,6 +8,10 @@ use crate::symbolic::{Expr, Var};
 /// hashes and the like, which are meant to wrap.
 const MODEST: i64 = 1 << 20;
 
+/// Two index maps become one while the product of their sizes is below this. Beyond it, a chain of
+/// reshapes would grow exponentially.
+const COMPOSED: usize = 64;
+
 impl Builder {
     pub fn constant(&mut self, dtype: DType, bits: u64, shape: &[Expr]) -> Value {
         self.intern(Op::Constant(bits), TileType::new(dtype, shape))
@@ -97,10 +101,12 @@ impl Builder {
                 _ => None,
             })
         };
+        let largest = coordinates.iter().map(Expr::size).max().unwrap_or(0);
         // A tile that an index map names lines up with the old shape only.
         let movable = |op: &&Op| {
             let mut named = op.exprs().into_iter().flat_map(named_values);
             named.all(|value| self.ty(value).is_single())
+                && op.exprs().into_iter().all(|expr| expr.size() * largest <= COMPOSED)
         };
         match self.definition(source).filter(movable).cloned() {
             Some(Op::Constant(bits)) => self.constant(dtype, bits, shape),

@@ -145,3 +145,35 @@ impl Verifier<'_> {
             && combine.statements.iter().all(|statement| matches!(statement.op, Op::Map(..)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::element::Operator;
+
+    fn check(second: TileType, op: Op) -> Result<()> {
+        let types = vec![TileType::new(DType::F32, &[4.into()]), second];
+        let statement = |(index, op)| Statement { results: vec![Value(index)], op };
+        let statements = [Op::Constant(0), op].into_iter().enumerate().map(statement).collect();
+        verify(&Function { types, body: Block { statements, ..Block::default() } })
+    }
+
+    #[test]
+    fn refuses_broken_functions() {
+        let tile = |dtype, extent: i64| TileType::new(dtype, &[extent.into()]);
+        let negate = |value| Op::Map(Operator::Neg, vec![Value(value)]);
+        let index = |var| Op::Index(Expr::index(var, 4));
+        assert_eq!(check(tile(DType::F32, 4), negate(0)), Ok(()));
+        assert_eq!(check(tile(DType::I64, 4), index(Var::Lane(0))), Ok(()));
+        for (ty, op, fault) in [
+            (tile(DType::F32, 4), negate(1), "outside its region"),
+            (tile(DType::F32, 8), negate(0), "ill-typed"),
+            (tile(DType::F64, 4), negate(0), "ill-typed"),
+            (tile(DType::I64, 4), index(Var::Lane(1)), "means nothing"),
+            (tile(DType::I64, 4), index(Var::Counter(0)), "means nothing"),
+            (tile(DType::I64, 4), index(Var::Value(0)), "means nothing"),
+        ] {
+            assert!(check(ty, op).unwrap_err().to_string().contains(fault));
+        }
+    }
+}

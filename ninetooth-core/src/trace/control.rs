@@ -46,15 +46,18 @@ pub enum Header {
 
 /// Traces a loop. `body` gets the counter and the carried tiles, and gives their next values.
 ///
-/// It is traced again whenever a carried tile comes back wider, or with a new condition that does
-/// not depend on the loop, so that the tile has both from the start.
+/// It is traced again until the carried tiles have from the start the shapes and conditions that
+/// they come back with. At first they have no conditions, which shows those that do not depend on the
+/// loop: one that the body makes from a carried tile's own, as `flip` does, would look the same.
 #[track_caller]
 pub fn repeat(
     header: Header,
     initial: &[Handle],
     body: impl Fn(Handle, Vec<Handle>) -> Vec<Handle>,
 ) -> Vec<Handle> {
-    let mut carried = with(|tracer| tracer.program("a loop").map(drop).and(tracer.tiles(initial)));
+    let given = with(|tracer| tracer.program("a loop").map(drop).and(tracer.tiles(initial)));
+    let mut carried: Vec<_> = given.iter().map(|tile| Masked::from(tile.value)).collect();
+    let mut lasting = None;
     loop {
         let (counter, index, parameters) = with(|tracer| {
             let types: Vec<_> =
@@ -70,9 +73,22 @@ pub fn repeat(
         let next = body(index, parameters.clone());
         let (again, results) = with(|tracer| {
             let (old, new) = (tracer.tiles(&parameters)?, tracer.tiles(&next)?);
-            let Some(body) = tracer.close_loop(&mut carried, &old, &new)? else {
+            let (body, next) = tracer.close_loop(&carried, &old, &new, lasting.as_deref())?;
+            let widened = next.iter().zip(&carried).any(|(next, tile)| next.value != tile.value);
+            let before = std::mem::replace(&mut carried, next);
+            for (tile, given) in carried.iter_mut().zip(&given) {
+                let conditions = tile.conditions.iter().chain(&given.conditions).copied();
+                *tile =
+                    tracer.masked(tile.value, conditions.filter(|_| !widened || lasting.is_some()));
+            }
+            if !widened && lasting.is_none() {
+                lasting = Some(
+                    carried.iter().flat_map(|tile| tile.conditions.clone()).collect::<Vec<_>>(),
+                );
+            }
+            if carried != before {
                 return Ok((true, Vec::new()));
-            };
+            }
             let initial: Vec<_> = carried.iter().map(|tile| tile.value).collect();
             let types: Vec<_> =
                 initial.iter().map(|&value| tracer.builder.ty(value).clone()).collect();
@@ -210,30 +226,34 @@ impl Tracer {
         Ok(handles)
     }
 
-    /// Closes a loop's body, or gives `None` after changing `carried` for another try.
+    /// Closes a loop's body, and gives the initial tiles with the shapes and conditions that it needs.
+    /// `lasting`, once known, has all the conditions that do not depend on the loop.
     fn close_loop(
         &mut self,
-        carried: &mut [Masked],
+        initial: &[Masked],
         old: &[Masked],
         new: &[Masked],
-    ) -> Result<Option<Block>> {
-        let (mut yields, mut wanted, mut settled) = (Vec::new(), Vec::new(), true);
+        lasting: Option<&[Value]>,
+    ) -> Result<(Block, Vec<Masked>)> {
+        let (mut yields, mut needs) = (Vec::new(), Vec::new());
         for (old, new) in old.iter().zip(new) {
             let shape = self.common_shape([old.value, new.value])?;
-            let (local, lasting): (Vec<_>, Vec<_>) =
-                new.conditions.iter().partition(|&&condition| self.builder.is_local(condition));
+            let (passing, local): (Vec<_>, Vec<_>) =
+                new.conditions.iter().partition(|&condition| {
+                    lasting.map_or(!self.builder.is_local(*condition), |lasting| {
+                        lasting.contains(condition)
+                    })
+                });
             let value = self.fill(new.value, &local, old.value);
             yields.push(self.builder.broadcast(value, &shape));
-            let conditions =
-                self.masked(old.value, [&old.conditions[..], &lasting].concat()).conditions;
-            settled &= shape == self.builder.shape(old.value) && conditions == old.conditions;
-            wanted.push((shape, conditions));
+            needs.push((shape, [passing, old.conditions.clone()].concat()));
         }
         let body = self.close(yields);
-        for (tile, (shape, conditions)) in carried.iter_mut().zip(wanted) {
-            *tile = Masked { value: self.builder.broadcast(tile.value, &shape), conditions };
-        }
-        Ok(settled.then_some(body))
+        let suited = |(tile, (shape, conditions)): (&Masked, (Vec<Expr>, _))| Masked {
+            value: self.builder.broadcast(tile.value, &shape),
+            conditions,
+        };
+        Ok((body, initial.iter().zip(needs).map(suited).collect()))
     }
 
     /// Emits a branch, and renames what its sides made to the branch's results.

@@ -10,7 +10,7 @@ use crate::symbolic::{Expr, Var};
 use crate::tile::{Op, Value, broadcast_shape};
 use crate::{Result, ensure, limits};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Masked {
     pub value: Value,
     pub conditions: Vec<Value>,

@@ -177,7 +177,9 @@ impl Tracer {
             scatters: effect == Effect::Scatter,
             ..lanes.access()
         };
-        program.uses.push(Use { effect, root: view.root, access: access.clone(), site });
+        let informed =
+            Access { guards: [&access.guards[..], &lanes.known].concat(), ..access.clone() };
+        program.uses.push(Use { effect, root: view.root, access: informed, site });
         if !conditions.is_empty() {
             for &condition in &conditions {
                 self.check_broadcast(&self.builder.shape(condition), shape).map_err(|_| {
@@ -231,6 +233,18 @@ impl Tracer {
                 self.builder.narrowest(shape, access.coordinates.iter().chain(&access.guards));
             let lanes = self.builder.lanes(&shape);
             access.guards.extend(shape.iter().zip(lanes).map(|(extent, lane)| extent - lane - 1));
+            // The position that asks for the entry may not exist, and then the entry need not either.
+            for (coordinate, size) in
+                access.coordinates.iter().zip(&self.signature.tensors[access.tensor].shape)
+            {
+                access.guards.extend([coordinate.clone(), size - coordinate - 1]);
+            }
+            let table =
+                Use { effect: Effect::Load, root: None, access: access.clone(), site: self.site };
+            self.program
+                .iter_mut()
+                .zip([table])
+                .for_each(|(program, table)| program.uses.push(table));
             let entry = self.read(&lookup.table, access, &shape);
             let symbol = self.symbol_of(&entry, shape.len(), &lookup.lower, &lookup.upper);
             arrangement.substitute(&|old| (old.var == lookup.var).then(|| symbol.clone()));

@@ -62,17 +62,27 @@ pub struct Program {
 /// Runs one operation of the language. Gives the default after a fault, and outside a kernel.
 #[track_caller]
 pub fn with<R: Default>(operation: impl FnOnce(&mut Tracer) -> Result<R>) -> R {
+    let (mut operation, mut result) = (Some(operation), R::default());
+    enter(&mut |tracer| {
+        if let Some(operation) = operation.take() {
+            result = operation(tracer)?;
+        }
+        Ok(())
+    });
+    result
+}
+
+/// Not generic, so that users' crates do not compile it again for every operation and type.
+#[track_caller]
+fn enter(operation: &mut dyn FnMut(&mut Tracer) -> Result<()>) {
     let site = Location::caller();
     CURRENT.with_borrow_mut(|current| {
-        let Some(tracer) = current.as_mut().filter(|tracer| tracer.error.is_none()) else {
-            return R::default();
-        };
-        tracer.site = site;
-        tracer.check_size().and_then(|()| operation(tracer)).unwrap_or_else(|error| {
-            tracer.error = Some(error.at(site));
-            R::default()
-        })
-    })
+        if let Some(tracer) = current.as_mut().filter(|tracer| tracer.error.is_none()) {
+            tracer.site = site;
+            let outcome = tracer.check_size().and_then(|()| operation(tracer));
+            tracer.error = outcome.err().map(|error| error.at(site));
+        }
+    });
 }
 
 /// Puts the previous tracer back, even if the body panics.

@@ -131,8 +131,7 @@ impl<'a, F: Fn()> Call<'a, F> {
         arguments: &[Argument<'a>],
         body: F,
     ) -> Self {
-        let (kernel, arguments) = (kernel.type_id(), SmallVec::from_slice(arguments));
-        Call { request: Request { kernel, instance, name, arguments, pinned: Config::new() }, body }
+        Call { request: Request::new(kernel.type_id(), instance, name, arguments), body }
     }
 
     /// Fixes some or all of the config's values. The tuner chooses the rest.
@@ -144,19 +143,19 @@ impl<'a, F: Fn()> Call<'a, F> {
     /// Runs the kernel, compiling and tuning it first if need be. After an error, no output has
     /// been touched.
     pub fn launch(&self) -> Result<()> {
-        self.named(self.request.launch(&self.body))
+        self.request.named(self.request.launch(&self.body))
     }
 
     /// The config that a launch uses, tuning if need be. It is empty if there is nothing to launch.
     pub fn config(&self) -> Result<Config> {
         let prepared =
             self.request.device().and_then(|device| self.request.prepared(device, &self.body));
-        self.named(prepared.map(|prepared| prepared.config()))
+        self.request.named(prepared.map(|prepared| prepared.config()))
     }
 
     /// The configs that the inequalities allow, the cost model's favourite first.
     pub fn configs(&self) -> Result<Vec<Config>> {
-        self.named(
+        self.request.named(
             self.request.device().and_then(|device| self.request.configs(device, &self.body)),
         )
     }
@@ -164,21 +163,31 @@ impl<'a, F: Fn()> Call<'a, F> {
     /// The PTX for a target such as `"sm_90a"`, with the pinned config or the cost model's.
     pub fn ptx(&self, arch: &str) -> Result<String> {
         let device = Device::offline(arch)?;
-        self.named(self.request.prepare(&device, &self.body))?;
-        self.named(
+        self.request.named(self.request.prepare(&device, &self.body))?;
+        self.request.named(
             device
                 .take_ptx()
                 .pop()
                 .ok_or_else(|| error!(Shape, "the outputs are empty, so there is no code")),
         )
     }
-
-    fn named<R>(&self, result: Result<R>) -> Result<R> {
-        result.map_err(|error| error.in_kernel(self.request.name))
-    }
 }
 
 impl<'a> Request<'a> {
+    fn new(kernel: TypeId, instance: u64, name: &'a str, arguments: &[Argument<'a>]) -> Self {
+        Request {
+            kernel,
+            instance,
+            name,
+            arguments: SmallVec::from_slice(arguments),
+            pinned: Config::new(),
+        }
+    }
+
+    fn named<R>(&self, result: Result<R>) -> Result<R> {
+        result.map_err(|error| error.in_kernel(self.name))
+    }
+
     pub fn tensors(&self) -> impl Iterator<Item = (usize, &'a RawTensor, bool)> {
         let numbered = self.arguments.iter().enumerate();
         numbered.filter_map(|(index, argument)| {

@@ -1,0 +1,137 @@
+//! What the host pays: a warm launch beside a bare one, the first call on a cold and on a warm cache,
+//! and one CPU thread beside a plain loop. Set `CUDA_CACHE_DISABLE=1`, or the driver's own cache
+//! warms the cold call.
+
+use std::error::Error;
+use std::hint::black_box;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use cudarc::driver::{CudaContext, result};
+use cudarc::nvrtc::Ptx;
+use ninetooth::ops;
+use ninetooth::prelude::*;
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const D: usize = 14336;
+
+fn timed<T>(work: impl FnOnce() -> ninetooth::Result<T>) -> Result<Duration> {
+    let start = Instant::now();
+    work()?;
+    Ok(start.elapsed())
+}
+
+fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort_unstable();
+    times[times.len() / 2]
+}
+
+/// The first call of a process, until its result is there.
+fn first_call(cache: &Path, probe_first: bool) -> Result<()> {
+    let device = Device::builder().cache_dir(cache).build()?;
+    let tokens = if device.is_cpu() { 128 } else { 8192 };
+    let (x, mut out) =
+        (Tensor::<bf16>::randn(&device, [tokens, 2 * D], 0)?, Tensor::zeros(&device, [tokens, D])?);
+    device.synchronize()?;
+    if probe_first {
+        println!(
+            "probe: {:.1?}, for a largest tile of {}",
+            timed(|| device.max_tile())?,
+            device.max_tile()?
+        );
+    }
+    let time = timed(|| ops::silu_and_mul(&x, &mut out).and(device.synchronize()))?;
+    println!(
+        "first call on a {} cache: {time:.1?} ({})",
+        if probe_first { "cold" } else { "warm" },
+        device.counters()
+    );
+    Ok(())
+}
+
+/// Bursts short enough for the driver's queue, of ninetooth's launches and of the same PTX by hand.
+fn warm_launch(device: &Device) -> Result<()> {
+    const BURST: u32 = 200;
+    let (x, mut out) = (Tensor::<bf16>::zeros(device, [1, 2 * D])?, Tensor::zeros(device, [1, D])?);
+    let ptx = ops::SiluAndMul::call(&x, &mut out)
+        .pin(&Config::new().with("block", 1024).with("warps", 4))
+        .ptx("sm_70")?;
+    let entry =
+        ptx.split([' ', '(']).find(|word| word.starts_with("nt_")).ok_or("no entry")?.to_owned();
+    let context = CudaContext::new(0)?;
+    let (stream, function) =
+        (context.new_stream()?, context.load_module(Ptx::from_src(ptx))?.load_function(&entry)?);
+    // With all its sizes at 0, the kernel touches no memory.
+    let mut zero = 0u64;
+    let mut parameters = [(&raw mut zero).cast(); 16];
+    let (mut ours, mut bare) = (Vec::new(), Vec::new());
+    for _ in 0..101 {
+        ours.push(timed(|| (0..BURST).try_for_each(|_| ops::silu_and_mul(&x, &mut out)))? / BURST);
+        device.synchronize()?;
+        let start = Instant::now();
+        for _ in 0..BURST {
+            // SAFETY: there are more parameters than the kernel has, and it does nothing with them.
+            unsafe {
+                result::launch_kernel(
+                    function.cu_function(),
+                    (14, 1, 1),
+                    (128, 1, 1),
+                    0,
+                    stream.cu_stream(),
+                    &mut parameters,
+                )?
+            };
+        }
+        bare.push(start.elapsed() / BURST);
+        stream.synchronize()?;
+    }
+    println!(
+        "host time of a warm launch: {:.2?}, and of a bare cuLaunchKernel: {:.2?}",
+        median(ours),
+        median(bare)
+    );
+    Ok(())
+}
+
+fn one_thread(cache: &Path) -> Result<()> {
+    let (device, rows, d) =
+        (Device::builder().device("cpu").threads(1).cache_dir(cache).build()?, 4096, 4096);
+    let (x, mut out) =
+        (Tensor::<f32>::randn(&device, [rows, 2 * d], 0)?, Tensor::zeros(&device, [rows, d])?);
+    let (input, mut output) = (x.to_vec()?, vec![0f32; rows * d]);
+    let (mut ours, mut plain) = (Vec::new(), Vec::new());
+    for _ in 0..9 {
+        ours.push(timed(|| ops::silu_and_mul(&x, &mut out))?);
+        let start = Instant::now();
+        for (row, out) in input.chunks(2 * d).zip(output.chunks_mut(d)) {
+            for ((out, gate), up) in out.iter_mut().zip(row).zip(&row[d..]) {
+                *out = gate / (1.0 + (-gate).exp()) * up;
+            }
+        }
+        black_box(&mut output);
+        plain.push(start.elapsed());
+    }
+    let (ours, plain) = (median(ours), median(plain));
+    println!(
+        "f32 silu_and_mul, 16M outputs, one thread: {ours:.1?}, and a plain loop: {plain:.1?} ({:.2}x)",
+        plain.div_duration_f64(ours)
+    );
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    if let [_, mode, cache] = &std::env::args().collect::<Vec<_>>()[..] {
+        return first_call(Path::new(cache), mode == "cold");
+    }
+    let (cache, device) = (tempfile::tempdir()?, Device::best()?);
+    println!("{device}");
+    for mode in ["cold", "warm", "warm"] {
+        Command::new(std::env::current_exe()?).arg(mode).arg(cache.path()).status()?;
+    }
+    if !device.is_cpu() {
+        warm_launch(&device)?;
+    }
+    one_thread(cache.path())
+}

@@ -1,0 +1,20 @@
+//! Kernels, run on the CPU and on the simulator, or with `NINETOOTH_DEVICE=cuda` on the GPU. They are
+//! one binary, so that it is easy to carry to a machine that has one.
+
+mod activations;
+mod arrangements;
+mod control;
+mod disjoint;
+mod edges;
+mod errors;
+mod indirect;
+mod lanes;
+mod numbers;
+mod operators;
+mod random_kernels;
+mod rows;
+mod runtime;
+mod snapshots;
+mod strides;
+mod support;
+mod tuning;

@@ -1,0 +1,370 @@
+//! Arithmetic, conversions and the error bounds of functions, against Rust's own.
+
+use ninetooth::arrange::elements;
+use ninetooth::ops::alloc;
+use ninetooth::prelude::*;
+use ninetooth::{Closure, DType, Result};
+use rand::RngExt;
+
+use crate::support::*;
+
+type Function<T, U> = Closure<(Tile<T>, Tile<T>), Tile<U>>;
+
+#[kernel]
+fn pairwise<T: Element, U: Element>(
+    a: &Tensor<T>,
+    b: &Tensor<T>,
+    #[constexpr] f: &Function<T, U>,
+    out: &mut Tensor<U>,
+) {
+    apply((elements(a), elements(b), elements(out)), |a, b, out| {
+        out.store(f.call((a.load(), b.load())))
+    });
+}
+
+fn run<T: Element, U: Element>(
+    device: &Device,
+    pairs: &[(T, T)],
+    f: impl Fn(Tile<T>, Tile<T>) -> Tile<U> + Send + Sync + 'static,
+) -> Result<Tensor<U>> {
+    let ((a, b), mut out): ((Vec<_>, Vec<_>), _) =
+        (pairs.iter().copied().unzip(), Tensor::empty(device, [pairs.len()])?);
+    pairwise(
+        &vector(device, &a)?,
+        &vector(device, &b)?,
+        &Closure::new(move |(a, b)| f(a, b)),
+        &mut out,
+    )
+    .map(|()| out)
+}
+
+fn all_pairs<T: Copy>(values: &[T]) -> Vec<(T, T)> {
+    values.iter().flat_map(|&a| values.iter().map(move |&b| (a, b))).collect()
+}
+
+macro_rules! integers {
+    ($($name:ident: $type:ty),*) => {$(
+        #[test]
+        fn $name() {
+            type Case = (fn(Tile<$type>, Tile<$type>) -> Tile<$type>, fn($type, $type) -> $type);
+            let cases: [Case; 9] = [
+                (|a, b| a * b + a - b, |a, b| a.wrapping_mul(b).wrapping_add(a).wrapping_sub(b)),
+                (|a, b| a / b, |a, b| if b == 0 { 0 } else { a.wrapping_div(b) }),
+                (|a, b| a % b, |a, b| if b == 0 { a } else { a.wrapping_rem(b) }),
+                (|a, b| a << b, |a, b| a.wrapping_shl(b as u32)),
+                (|a, b| a >> b, |a, b| a.wrapping_shr(b as u32)),
+                (|a, b| (a & b) ^ (!a | -b), |a, b| (a & b) ^ (!a | b.wrapping_neg())),
+                (|a, b| a.min(b) ^ a.max(7), |a, b| a.min(b) ^ a.max(7)),
+                (|a, b| a.abs() + b.sign(), |a, b| (i128::from(a).abs() + i128::from(b).signum()) as $type),
+                (|a, b| select(a.lt(b), a / 3, a.eq(b).to()), |a, b| if a < b { a / 3 } else { (a == b).into() }),
+            ];
+            let pairs = all_pairs(&[0, 1, 2, 3, 37, 100, -1i8 as $type, -5i8 as $type, <$type>::MIN, <$type>::MAX]);
+            on_each_device(|device| {
+                for (index, (f, reference)) in cases.into_iter().enumerate() {
+                    let expected: Vec<_> = pairs.iter().map(|&(a, b)| reference(a, b)).collect();
+                    assert_eq!(run(device, &pairs, f)?.to_vec()?, expected, "case {index}");
+                }
+                Ok(())
+            });
+        }
+    )*};
+}
+
+integers!(i8_follows_rust: i8, u8_follows_rust: u8, i16_follows_rust: i16, u16_follows_rust: u16);
+integers!(i32_follows_rust: i32, u32_follows_rust: u32, i64_follows_rust: i64, u64_follows_rust: u64);
+
+const SPECIAL: [f64; 14] = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    2.5,
+    -3.5,
+    3.0,
+    -5.0,
+    1e-40,
+    6e4,
+    f64::INFINITY,
+    f64::NEG_INFINITY,
+    f64::NAN,
+];
+
+fn check_floats<T: Float>(device: &Device) -> Result<()> {
+    type Case<T> = (fn(Tile<T>, Tile<T>) -> Tile<T>, fn(f64, f64) -> f64);
+    let cases: [Case<T>; 13] = [
+        (|a, b| a + b, |a, b| a + b),
+        (|a, b| a * -b, |a, b| a * -b),
+        (|a, b| a / b, |a, b| a / b),
+        (|a, b| a % b, |a, b| a % b),
+        (|a, b| a.fma(b, a), |a, b| a.mul_add(b, a)),
+        (|a, b| a.min(b), |a, b| if a.is_nan() || b.is_nan() { f64::NAN } else { a.min(b) }),
+        (
+            |a, b| a.clamp(b, 2.0),
+            |a, b| if a.is_nan() || b.is_nan() { f64::NAN } else { a.max(b).min(2.0) },
+        ),
+        (|a, b| a.floor() * b.sign(), |a, b| a.floor() * if b == 0.0 { 0.0 } else { b.signum() }),
+        (|a, _| a.ceil(), |a, _| a.ceil()),
+        (|a, _| a.trunc().abs(), |a, _| a.trunc().abs()),
+        (|a, _| a.round(), |a, _| a.round_ties_even()),
+        (|a, _| a.sqrt(), |a, _| a.sqrt()),
+        (
+            |a, b| (a.is_nan() ^ b.is_finite() ^ a.le(b)).to(),
+            |a, b| (a.is_nan() ^ b.is_finite() ^ (a <= b)).into(),
+        ),
+    ];
+    let pairs = all_pairs(&SPECIAL.map(T::from_f64));
+    for (index, (f, reference)) in cases.into_iter().enumerate() {
+        println!("{} case {index}", T::DTYPE);
+        assert_same(
+            &run(device, &pairs, f)?,
+            pairs.iter().map(|(a, b)| reference(a.to_f64(), b.to_f64())),
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn floats_round_as_ieee_says() {
+    let checks =
+        [check_floats::<f16>, check_floats::<bf16>, check_floats::<f32>, check_floats::<f64>];
+    on_each_target(|device| checks.iter().try_for_each(|check| check(device)));
+}
+
+#[test]
+fn division_is_the_same_for_literals_constexpr_sizes_and_loaded_values() {
+    #[kernel]
+    fn divide(
+        loaded: &Tensor<i32>,
+        #[constexpr] constant: i32,
+        five: usize,
+        #[shape(4, 3)] out: &mut Tensor<f32>,
+    ) {
+        apply(out.tile((4, 3)), |out| {
+            for (row, x) in
+                [scalar(-5), scalar(constant), loaded.at(0).load()].into_iter().enumerate()
+            {
+                out.at((row, 0)).store(x / 3);
+                out.at((row, 1)).store(x % 3);
+                out.at((row, 2)).store(x.to::<f32>() % 3.0);
+            }
+            out.at((3, 0)).store(-five / 3 + five / (five - 5));
+            out.at((3, 1)).store(-five % 3);
+            out.at((3, 2)).store(five % (five - 5) + five / -3 - 6);
+        });
+    }
+    on_each_device(|device| {
+        let mut out = Tensor::empty(device, [4, 3])?;
+        divide(&vector(device, &[-5])?, -5, 5, &mut out)?;
+        assert_same(&out, [[-1.0, -2.0, -2.0]; 4].concat());
+        Ok(())
+    });
+}
+
+#[test]
+fn nan_wins_every_min_and_max() {
+    on_each_target(|device| {
+        for place in 0..5 {
+            let x = tensor::<f32>(
+                device,
+                &[5],
+                (0..5).map(|at| if at == place { f64::NAN } else { at.into() }),
+            )?;
+            assert_same(&alloc::max(&x, Some(0))?, [f64::NAN]);
+            assert_same(&alloc::argmax(&x, None)?, [place.into()]);
+            let pairs: Vec<_> = x.to_vec()?.into_iter().map(|x| (x, 1.0)).collect();
+            assert_same(&run(device, &pairs, |a, _| a.amin(0))?, [f64::NAN; 5]);
+        }
+        for fold in [Tile::min, Tile::max] {
+            assert_same(
+                &run(device, &[(0f32, 0.0)], move |_, _| fold(scalar(f32::NAN), scalar(1.0)))?,
+                [f64::NAN],
+            );
+            assert_same(
+                &run(device, &[(0f32, 0.0)], move |_, _| fold(scalar(1.0), scalar(f32::NAN)))?,
+                [f64::NAN],
+            );
+        }
+        Ok(())
+    });
+}
+
+/// Calls a macro with every element type.
+macro_rules! each_type {
+    ($each:ident) => {
+        $each!(bool, i8, i16, i32, i64, u8, u16, u32, u64, F8E4M3, F8E5M2, f16, bf16, f32, f64)
+    };
+}
+
+/// The value of `U` that is nearest, found by trying all of them where there are few.
+fn nearest<U: Element>(value: f64) -> f64 {
+    let (dtype, saturates) = (U::DTYPE, U::DTYPE.size() == 1);
+    if !dtype.is_float()
+        || dtype.size() > 2
+        || value.is_nan()
+        || dtype.size() == 2 && value.abs() >= 65504.0
+    {
+        return U::from_f64(value).to_f64();
+    }
+    let distance =
+        |bits: &u64| (U::from_raw(*bits).to_f64() - value.clamp(-65504.0, 65504.0)).abs();
+    let finite =
+        (0..if saturates { 1 << 8 } else { 1 << 16 }).filter(|bits| distance(bits).is_finite());
+    U::from_raw(
+        finite
+            .min_by(|a, b| distance(a).total_cmp(&distance(b)).then((a & 1).cmp(&(b & 1))))
+            .unwrap(),
+    )
+    .to_f64()
+}
+
+#[test]
+fn conversions_round_once_and_saturate() {
+    fn check<T: Element, U: Element>(device: &Device) -> Result<()> {
+        let ties = [
+            1.0 + 2f64.powi(-11) + 2f64.powi(-40),
+            1.0625,
+            2049.0,
+            257.0,
+            16_842_753.0,
+            0.003,
+            -2e-5,
+        ];
+        let large = [200.0, -200.0, 464.0, 65520.0, 3e9, -3e9, 1e19, -1e19, 1e300];
+        let inputs: Vec<_> =
+            SPECIAL.into_iter().chain(ties).chain(large).map(T::from_f64).collect();
+        let expected = inputs.iter().map(|x| U::from_f64(x.to_f64()).to_f64());
+        println!("{} to {}", T::DTYPE, U::DTYPE);
+        assert_same(
+            &run::<T, U>(device, &all_pairs(&inputs)[..inputs.len()], |_, b| b.to())?,
+            expected,
+        );
+        Ok(())
+    }
+
+    fn from<T: Element>(device: &Device) -> Result<()> {
+        macro_rules! to {
+            ($($type:ty),*) => { [$(check::<T, $type>),*].iter().try_for_each(|check| check(device)) };
+        }
+        each_type!(to)
+    }
+
+    macro_rules! all {
+        ($($type:ty),*) => { on_each_target(|device| [$(from::<$type>),*].iter().try_for_each(|check| check(device))) };
+    }
+    each_type!(all);
+}
+
+#[test]
+fn the_hosts_conversions_are_the_nearest_values() {
+    for value in [
+        1.0 + 2f64.powi(-11) + 2f64.powi(-40),
+        1.0625,
+        1.1875,
+        2049.0,
+        257.0,
+        0.003,
+        -2e-5,
+        464.0,
+        6e4,
+    ] {
+        let got = [
+            <f16 as Element>::from_f64(value).to_f64(),
+            <bf16 as Element>::from_f64(value).to_f64(),
+        ];
+        assert_eq!(got, [nearest::<f16>(value), nearest::<bf16>(value)]);
+        let got = [
+            <F8E4M3 as Element>::from_f64(value).to_f64(),
+            <F8E5M2 as Element>::from_f64(value).to_f64(),
+        ];
+        assert_eq!(got, [nearest::<F8E4M3>(value), nearest::<F8E5M2>(value)]);
+    }
+    assert_eq!([2.5, 3.5, -2.7, 1e9, f64::NAN].map(i8::from_f64), [2, 4, -3, 127, 0]);
+    assert_eq!([-1.0, 1e30].map(u64::from_f64), [0, u64::MAX]);
+}
+
+#[test]
+fn every_fp8_value_survives_f32() {
+    fn check<T: Float>(device: &Device) -> Result<()> {
+        let all: Vec<_> = (0..256).map(T::from_raw).collect();
+        let wide = alloc::cast::<T, f32>(&vector(device, &all)?)?;
+        assert_same(&wide, all.iter().map(|value| value.to_f64()));
+        assert_same(&alloc::cast::<f32, T>(&wide)?, all.iter().map(|value| value.to_f64()));
+        Ok(())
+    }
+    on_each_target(|device| check::<F8E4M3>(device).and(check::<F8E5M2>(device)));
+}
+
+#[test]
+fn bit_casts_and_wrapping_keep_bits() {
+    on_each_device(|device| {
+        assert_eq!(
+            run(device, &[(1f32, -2.0)], |a, b| a.bitcast::<u32>() ^ b.bitcast())?.to_vec()?,
+            [0xff80_0000]
+        );
+        assert_eq!(
+            run(device, &[(300i32, -1)], |a, b| a.wrap::<u8>() ^ b.wrap())?.to_vec()?,
+            [!44]
+        );
+        let above_a_tie = (1i64 << 62) + (1 << 54) + 1;
+        assert_eq!(
+            run(device, &[(above_a_tie, 0)], |a, _| a.to::<bf16>().bitcast::<u16>())?.to_vec()?,
+            [0x5e81]
+        );
+        Ok(())
+    });
+}
+
+/// The bounds of `docs/language.md`, in units of the type's epsilon times the result.
+fn check_functions<T: Float>(device: &Device) -> Result<()> {
+    type Case<T> = (fn(Tile<T>, Tile<T>) -> Tile<T>, fn(f64, f64) -> f64, fn(f64, f64) -> f64);
+    let cases: [Case<T>; 12] = [
+        (|x, _| x.rsqrt(), |x, _| x.sqrt().recip(), |_, _| 3.0),
+        (|x, _| x.exp2(), |x, _| x.exp2(), |_, _| 3.0),
+        (|x, _| x.exp(), |x, _| x.exp(), |_, _| 3.0),
+        (|x, _| x.log(), |x, _| x.ln(), |_, _| 3.0),
+        (|x, _| x.log2(), |x, _| x.log2(), |_, _| 3.0),
+        (|x, _| x.sin(), |x, _| x.sin(), |_, _| 3.0),
+        (|x, _| x.cos(), |x, _| x.cos(), |_, _| 3.0),
+        (|x, _| x.tanh(), |x, _| x.tanh(), |_, _| 3.0),
+        (|x, _| x.erf(), |x, _| libm::erf(x), |_, _| 3.0),
+        (|x, _| x.erfc(), |x, _| libm::erfc(x), |x, _| 6.0 + 2.0 * x.clamp(0.0, 28.0).powi(2)),
+        (|x, _| x.sigmoid(), |x, _| 1.0 / (1.0 + (-x).exp()), |x, _| 4.0 - x.clamp(-800.0, 0.0)),
+        (|x, y| x.pow(y), f64::powf, |x, y| 3.0 + (2.0 * (y * x.abs().log2()).abs()).min(3000.0)),
+    ];
+    let (epsilon, least) = if T::DTYPE == DType::F32 {
+        (f32::EPSILON.into(), f32::MIN_POSITIVE.into())
+    } else {
+        (f64::EPSILON, f64::MIN_POSITIVE)
+    };
+    let mut generator = generator(7);
+    let mut random = |scale: f64| generator.random_range(-1.0..1.0) * scale;
+    let mut pairs = all_pairs(&SPECIAL.map(T::from_f64));
+    for scale in [1e-30, 1e-3, 1.0, 2.0, 6.0, 30.0, 130.0, 1100.0, 1e9] {
+        pairs.extend((0..400).map(|_| {
+            (
+                T::from_f64(random(scale)),
+                T::from_f64(random(4.0).round() + random(0.6).round() / 4.0),
+            )
+        }));
+    }
+    for (index, (f, reference, bound)) in cases.into_iter().enumerate() {
+        for (got, (x, y)) in values(&run(device, &pairs, f)?)?.into_iter().zip(&pairs) {
+            let (x, y) = (x.to_f64(), y.to_f64());
+            let (exact, rounded) = (reference(x, y), T::from_f64(reference(x, y)).to_f64());
+            let near = rounded.is_finite()
+                && (got - exact).abs() <= bound(x, y) * epsilon * exact.abs() + 4.0 * least;
+            assert!(
+                near || got == rounded || got.is_nan() && exact.is_nan(),
+                "{} case {index} of {x:e}, {y}: {got:e}, not {exact:e}",
+                T::DTYPE
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn functions_keep_their_error_bounds() {
+    on_each_device(|device| check_functions::<f32>(device).and(check_functions::<f64>(device)));
+}

@@ -1,0 +1,179 @@
+//! The devices under test, and ways to make and compare values.
+
+use std::io::Write;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use ninetooth::prelude::*;
+use ninetooth::{Call, DeviceBuilder, ErrorKind, Result, Tune};
+use ninetooth_runtime::simulated_device;
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+pub fn on_gpu() -> bool {
+    std::env::var("NINETOOTH_DEVICE").is_ok_and(|name| name.starts_with("cuda"))
+}
+
+/// Says so, past the test harness's capture, if a test that needs a GPU cannot run.
+pub fn skipped_without_gpu() -> bool {
+    if !on_gpu() {
+        let name = std::thread::current().name().unwrap_or_default().to_owned();
+        writeln!(std::io::stderr(), "skipped {name}: it needs NINETOOTH_DEVICE=cuda").unwrap();
+    }
+    !on_gpu()
+}
+
+/// For the hardware under test.
+pub fn builder() -> DeviceBuilder {
+    if on_gpu() { Device::builder() } else { Device::builder().device("cpu") }
+}
+
+/// The hardware under test, which takes the cost model's configs unless `NINETOOTH_TUNE` is set.
+pub fn hardware() -> Device {
+    static DEVICE: LazyLock<Device> = LazyLock::new(|| {
+        let builder = builder().cache_dir(env!("CARGO_TARGET_TMPDIR"));
+        let tuned = std::env::var_os("NINETOOTH_TUNE").is_some();
+        if tuned { builder } else { builder.tune(Tune::Off) }.build().unwrap()
+    });
+    DEVICE.clone()
+}
+
+/// Runs a test on the hardware and, where that is the CPU, on the simulator too.
+pub fn on_each_device(test: impl Fn(&Device) -> Result<()>) {
+    on_devices(&["sm_90a"], test);
+}
+
+/// As [`on_each_device`], with the code for older GPUs too.
+pub fn on_each_target(test: impl Fn(&Device) -> Result<()>) {
+    on_devices(&["sm_70", "sm_80", "sm_90a"], test);
+}
+
+fn on_devices(targets: &[&str], test: impl Fn(&Device) -> Result<()>) {
+    let simulated =
+        targets.iter().filter(|_| !on_gpu()).map(|&arch| (simulated_device(arch).unwrap(), arch));
+    for (device, arch) in [(hardware(), "")].into_iter().chain(simulated) {
+        println!("on {device}");
+        test(&device).unwrap();
+        device.take_ptx().iter().for_each(|module| assemble(module, arch));
+    }
+}
+
+/// Has ptxas check a module, if `NINETOOTH_TEST_PTXAS` names it.
+pub fn assemble(module: &str, arch: &str) {
+    let Some(ptxas) = std::env::var_os("NINETOOTH_TEST_PTXAS") else { return };
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("module.ptx"), module).unwrap();
+    let arguments = ["-O0", "--warning-as-error", "-arch", arch, "module.ptx"];
+    let output = Command::new(ptxas).args(arguments).current_dir(&folder).output().unwrap();
+    assert!(output.status.success(), "{}\n{module}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// Configs from all over a call's space, the cost model's favourite first.
+pub fn some_configs(call: Call<'_, impl Fn()>, count: usize) -> Result<Vec<Config>> {
+    let configs = call.configs()?;
+    Ok(configs.iter().step_by(configs.len().div_ceil(count)).cloned().collect())
+}
+
+pub fn generator(seed: u64) -> SmallRng {
+    SmallRng::seed_from_u64(seed)
+}
+
+pub fn vector<T: Element>(device: &Device, values: &[T]) -> Result<Tensor<T>> {
+    Tensor::from_slice(device, [values.len()], values)
+}
+
+pub fn tensor<T: Element>(
+    device: &Device,
+    shape: &[usize],
+    values: impl IntoIterator<Item = f64>,
+) -> Result<Tensor<T>> {
+    let values: Vec<_> = values.into_iter().take(shape.iter().product()).map(T::from_f64).collect();
+    Tensor::from_slice(device, shape, &values)
+}
+
+pub fn filled<T: Element>(device: &Device, shape: &[usize], value: f64) -> Result<Tensor<T>> {
+    tensor(device, shape, std::iter::repeat(value))
+}
+
+pub fn counting<T: Element>(device: &Device, shape: &[usize]) -> Result<Tensor<T>> {
+    tensor(device, shape, (0..).map(f64::from))
+}
+
+/// Whole numbers in `-9..=9`, whose sums are exact in any order.
+pub fn digits<T: Element>(device: &Device, shape: &[usize], seed: u64) -> Result<Tensor<T>> {
+    let mut generator = generator(seed);
+    tensor(device, shape, std::iter::repeat_with(|| generator.random_range(-9..=9).into()))
+}
+
+pub fn values<T: Element>(tensor: &Tensor<T>) -> Result<Vec<f64>> {
+    Ok(tensor.to_vec()?.into_iter().map(T::to_f64).collect())
+}
+
+/// Equal, or both NaN, or within `relative` of the expected value plus `absolute`.
+#[track_caller]
+pub fn assert_within(got: &[f64], expected: &[f64], (relative, absolute): (f64, f64)) {
+    assert_eq!(got.len(), expected.len());
+    for (index, (got, expected)) in got.iter().zip(expected).enumerate() {
+        let near =
+            expected.is_finite() && (got - expected).abs() <= relative * expected.abs() + absolute;
+        assert!(
+            near || got == expected || got.is_nan() && expected.is_nan(),
+            "element {index} is {got:e}, not {expected:e}"
+        );
+    }
+}
+
+#[track_caller]
+pub fn assert_same<T: Element>(got: &Tensor<T>, expected: impl IntoIterator<Item = f64>) {
+    let expected: Vec<_> = expected.into_iter().map(|value| T::from_f64(value).to_f64()).collect();
+    assert_within(&values(got).unwrap(), &expected, (0.0, 0.0));
+}
+
+/// Within an ulp of a narrow float, or PyTorch's default tolerance for `f32`.
+#[track_caller]
+pub fn assert_close<T: Float>(got: &Tensor<T>, expected: impl IntoIterator<Item = f64>) {
+    let tolerance = match T::DTYPE {
+        ninetooth::DType::BF16 => (2f64.powi(-7), 1e-5),
+        ninetooth::DType::F16 => (2f64.powi(-10), 1e-5),
+        ninetooth::DType::F32 => (1.3e-6, 1e-5),
+        _ => (1e-13, 1e-14),
+    };
+    assert_within(&values(got).unwrap(), &expected.into_iter().collect::<Vec<_>>(), tolerance);
+}
+
+/// The result is an error of this kind, whose message has all these words.
+#[track_caller]
+pub fn assert_refused<T>(result: Result<T>, kind: ErrorKind, words: &[&str]) -> ninetooth::Error {
+    let Err(error) = result else { panic!("it was not refused") };
+    assert_eq!(error.kind(), kind, "{error}");
+    assert!(
+        words.iter().all(|word| error.to_string().contains(word)),
+        "{words:?} are not all in: {error}"
+    );
+    error
+}
+
+/// A strided tensor inside a larger buffer of NaN, which must stay as it is.
+pub struct Guarded<T> {
+    pub inner: Tensor<T>,
+    whole: Tensor<T>,
+}
+
+impl<T: Float> Guarded<T> {
+    pub fn new(device: &Device, shape: &[usize], strides: &[usize], offset: usize) -> Result<Self> {
+        let reach: usize = shape.iter().zip(strides).map(|(size, stride)| size * stride).sum();
+        let whole = filled(device, &[offset + reach + 128], f64::NAN)?;
+        Ok(Guarded { inner: whole.as_strided(shape, strides, 64 + offset)?, whole })
+    }
+
+    /// Every element inside has been written, and none outside.
+    #[track_caller]
+    pub fn check(&self) {
+        let numbers =
+            |tensor| values(tensor).unwrap().iter().filter(|value| !value.is_nan()).count();
+        assert_eq!(
+            (numbers(&self.inner), numbers(&self.whole)),
+            (self.inner.len(), self.inner.len())
+        );
+    }
+}

@@ -1,0 +1,292 @@
+//! The tuner and the disk cache. Each test has devices and a cache folder of its own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use ninetooth::arrange::elements;
+use ninetooth::ops::{self, alloc};
+use ninetooth::prelude::*;
+use ninetooth::{ErrorKind, Kernel, Result, Tune};
+use tempfile::tempdir;
+
+use crate::activations::{gated_reference, silu};
+use crate::support::*;
+
+fn open(folder: &Path, tune: Tune) -> Device {
+    builder().cache_dir(folder).tune(tune).max_configs(4).build().unwrap()
+}
+
+fn activate(device: &Device, tokens: usize) -> Result<Config> {
+    let (x, mut out) =
+        (Tensor::<f32>::randn(device, [tokens, 128], 0)?, Tensor::empty(device, [tokens, 64])?);
+    ops::silu_and_mul(&x, &mut out)?;
+    assert_close(&out, gated_reference(&values(&x)?, 64, |g, u| silu(g) * u));
+    ops::SiluAndMul::call(&x, &mut out).config()
+}
+
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    let children = |folder: &Path| fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    children(folder).flat_map(|kind| children(&kind).collect::<Vec<_>>()).collect()
+}
+
+#[test]
+fn a_second_device_compiles_and_tunes_nothing() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let (first, second) = (open(folder.path(), Tune::On), open(folder.path(), Tune::On));
+    let config = activate(&first, 100)?;
+    assert_eq!(
+        (first.counters().compiled, first.counters().tuned, first.counters().from_cache),
+        (4, 1, 0)
+    );
+    assert_eq!(activate(&second, 120)?, config);
+    assert_eq!((second.counters().compiled, second.counters().tuned), (0, 0));
+    assert!(second.counters().from_cache > 0);
+    assert_eq!(second.max_tile()?, first.max_tile()?);
+
+    let [entry] = &entries(folder.path())
+        .into_iter()
+        .filter(|path| path.to_string_lossy().contains("tuned"))
+        .collect::<Vec<_>>()[..]
+    else {
+        panic!("there should be one tuned config");
+    };
+    let entry: serde_json::Value = serde_json::from_slice(&fs::read(entry).unwrap()).unwrap();
+    assert_eq!(entry["content"]["kernel"], "silu_and_mul");
+    assert_eq!(entry["content"]["config"]["block"], config.get("block").unwrap());
+    Ok(())
+}
+
+#[test]
+fn each_mode_times_what_it_says() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let tunings = |tune| {
+        let device = open(folder.path(), tune);
+        activate(&device, 9)
+            .and(activate(&device, 10))
+            .map(|_| (device.counters().tuned, device.counters().compiled))
+    };
+    assert_eq!(tunings(Tune::Off)?.0, 0);
+    assert_eq!([tunings(Tune::On)?.0, tunings(Tune::On)?.0, tunings(Tune::Force)?.0], [1, 0, 1]);
+    let full = tunings(Tune::Full)?;
+    assert!(full.0 == 1 && full.1 > 4, "{full:?}");
+    assert_eq!(tunings(Tune::Full)?, (0, 0));
+    Ok(())
+}
+
+#[test]
+fn tuning_leaves_the_callers_data_alone() -> Result<()> {
+    #[kernel]
+    fn total(x: &Tensor<i32>, sum: &mut Tensor<i32>) {
+        apply(elements(x), |x| {
+            sum.at(0).atomic_add(x.load().sum(0).squeeze(0));
+        });
+    }
+
+    #[kernel]
+    fn double(x: &mut Tensor<i32>) {
+        apply(elements(x), |x| x.store(x.load() * 2));
+    }
+
+    #[kernel]
+    fn mark_first_tile(x: &mut Tensor<i32>) {
+        apply(elements(x), |x| {
+            if program_id(0) == 0 {
+                x.store(1);
+            }
+        });
+    }
+
+    let folder = tempdir().unwrap();
+    let device = open(folder.path(), Tune::Full);
+    let (mut sum, mut small, mut partial) =
+        (vector(&device, &[5])?, vector(&device, &[1, 2, 3])?, Tensor::zeros(&device, [9000])?);
+    total(&filled(&device, &[120], 1.0)?, &mut sum)?;
+    double(&mut small)?;
+    mark_first_tile(&mut partial)?;
+    let block = MarkFirstTile::call(&mut partial).config()?.get("block").unwrap();
+    assert_eq!(
+        (sum.to_vec()?, small.to_vec()?, device.counters().tuned),
+        (vec![125], vec![2, 4, 6], 3)
+    );
+    assert_same(&partial, (0..9000).map(|at| f64::from(at < block)));
+    Ok(())
+}
+
+#[test]
+fn a_tensor_too_large_to_copy_runs_untuned() -> Result<()> {
+    #[kernel]
+    fn increment(x: &mut Tensor<i64>) {
+        apply(elements(x), |x| x.store(x.load() + 1));
+    }
+    if skipped_without_gpu() {
+        return Ok(());
+    }
+    let (folder, context) = (tempdir().unwrap(), cudarc::driver::CudaContext::new(0).unwrap());
+    let (device, length) =
+        (open(folder.path(), Tune::On), context.total_mem().unwrap() / 10 * 6 / 8);
+    let mut x = Tensor::zeros(&device, [length])?;
+    increment(&mut x)?;
+    assert_same(&alloc::sum(&x, None)?, [length as f64]);
+    Ok(())
+}
+
+#[test]
+fn a_cached_config_is_checked_against_these_arguments() -> Result<()> {
+    #[kernel]
+    fn exact(#[shape(m, _)] x: &mut Tensor<i32>) {
+        let rows = block_size_in("rows", 2..=64);
+        require!(m % rows == 0 && 4 * rows > m - 2 || m % 64 != 0 && m % rows == 0);
+        apply(x.tile((rows, 16)), |x| x.store(rows));
+    }
+    let folder = tempdir().unwrap();
+    let device = open(folder.path(), Tune::On);
+    let (mut even, mut uneven) =
+        (Tensor::zeros(&device, [128, 16])?, Tensor::zeros(&device, [126, 16])?);
+    exact(&mut even).and(exact(&mut uneven))?;
+    assert!(even.to_vec()?[0] >= 32);
+    assert_same(&uneven, [2.0; 126 * 16]);
+    assert_refused(
+        exact(&mut Tensor::zeros(&device, [125, 16])?),
+        ErrorKind::Config,
+        &["no config", "m % rows == 0", "m is 125"],
+    );
+    Ok(())
+}
+
+#[test]
+fn the_space_is_what_the_inequalities_leave() -> Result<()> {
+    #[kernel]
+    fn odd(x: &mut Tensor<i32>) {
+        let (a, b) = (tunable("a", 3..=5), block_size_in("b", 5..=40));
+        require!(a * b <= 96);
+        apply(x.tile((a, b)), |x| x.store(1));
+    }
+
+    #[kernel]
+    fn six(x: &mut Tensor<i32>) {
+        let sizes = ["a", "b", "c", "d", "e", "f"].map(|name| block_size_in(name, 1..=1 << 15));
+        apply(x.tile(sizes), |x| x.store(1));
+    }
+
+    let device = Device::offline("sm_80")?;
+    let configs = Odd::call(&mut Tensor::empty(&device, [50, 50])?)
+        .pin(&Config::new().with("warps", 1))
+        .configs()?;
+    let mut pairs: Vec<_> =
+        configs.iter().map(|config| (config.get("a").unwrap(), config.get("b").unwrap())).collect();
+    pairs.sort_unstable();
+    assert_eq!(pairs, [(3, 8), (3, 16), (3, 32), (4, 8), (4, 16), (5, 8), (5, 16)]);
+    let configs = Six::call(&mut Tensor::empty(&device, [8; 6])?).configs()?;
+    assert!((100..2000).contains(&configs.len()));
+    assert!(configs.iter().all(|config| {
+        config.iter().filter(|(name, _)| *name != "warps").map(|(_, size)| size).product::<usize>()
+            <= 32768
+    }));
+    Ok(())
+}
+
+#[test]
+fn work_grows_with_the_logarithm_of_the_token_count() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let device = open(folder.path(), Tune::On);
+    let (x, out) =
+        (Tensor::<f32>::zeros(&device, [4096, 32])?, Tensor::<f32>::empty(&device, [4096, 16])?);
+    let pass = || {
+        (1..=4096).try_for_each(|tokens| {
+            ops::silu_and_mul(&x.slice(0, ..tokens)?, &mut out.slice(0, ..tokens)?)
+        })
+    };
+    pass()?;
+    let counters = device.counters();
+    assert!(counters.tuned == 13 && counters.compiled <= 4 * 13, "{counters}");
+    pass()?;
+    assert_eq!(device.counters(), counters);
+    Ok(())
+}
+
+#[test]
+fn eight_threads_make_one_cold_call() {
+    let folder = tempdir().unwrap();
+    let device = open(folder.path(), Tune::On);
+    std::thread::scope(|scope| {
+        (0..8).for_each(|_| drop(scope.spawn(|| activate(&device, 100).unwrap())))
+    });
+    assert_eq!((device.counters().compiled, device.counters().tuned), (4, 1));
+}
+
+#[test]
+fn a_damaged_entry_is_a_miss() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let damages: [fn(&mut Vec<u8>); 4] = [
+        Vec::clear,
+        |bytes| bytes.truncate(bytes.len() / 2),
+        |bytes| {
+            bytes
+                .iter_mut()
+                .rfind(|byte| byte.is_ascii_digit())
+                .into_iter()
+                .for_each(|digit| *digit ^= 1)
+        },
+        |bytes| bytes.iter_mut().filter(|byte| **byte == b'2').for_each(|digit| *digit = b'4'),
+    ];
+    activate(&open(folder.path(), Tune::On), 100)?;
+    for damage in damages {
+        for path in entries(folder.path()) {
+            let mut bytes = fs::read(&path).unwrap();
+            damage(&mut bytes);
+            fs::write(path, bytes).unwrap();
+        }
+        let device = open(folder.path(), Tune::On);
+        activate(&device, 100)?;
+        assert_eq!((device.counters().tuned, device.counters().from_cache), (1, 0));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_cache_that_cannot_be_written_is_done_without() -> Result<()> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let device = open(file.path(), Tune::On);
+    assert_eq!(activate(&device, 100)?, activate(&device, 101)?);
+    assert_eq!(device.counters().tuned, 1);
+    Ok(())
+}
+
+#[test]
+fn a_changed_helper_or_device_borrows_nothing() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let other_model = if on_gpu() { builder().arch("sm_70") } else { builder().threads(13) };
+    for (amount, builder) in [(1, builder()), (2, builder()), (2, other_model)] {
+        let device = builder.cache_dir(folder.path()).tune(Tune::On).max_configs(2).build()?;
+        let mut x = Tensor::zeros(&device, [100])?;
+        Kernel::new("same_name", move |x: ViewMut<i32>| {
+            apply(elements(x), |x| x.store(x.load() + amount))
+        })
+        .call((&mut x,))
+        .launch()?;
+        assert_eq!(
+            (x.to_vec()?, device.counters().tuned, device.counters().from_cache),
+            (vec![amount; 100], 1, 0)
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn the_dump_folder_gets_each_kernel() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let device = builder()
+        .cache_dir(folder.path())
+        .tune(Tune::Off)
+        .dump_dir(folder.path().join("dump"))
+        .build()?;
+    alloc::neg(&vector(&device, &[1i32])?)?;
+    let dumped = entries(folder.path())
+        .into_iter()
+        .filter(|path| path.extension().is_some_and(|kind| kind == "ir" || kind == "ptx"));
+    let texts: Vec<_> = dumped.map(|path| fs::read_to_string(path).unwrap()).collect();
+    assert!(
+        texts.len() == 1 + usize::from(on_gpu()) && texts.iter().all(|text| text.contains("neg"))
+    );
+    Ok(())
+}

@@ -1,0 +1,13 @@
+use ninetooth::prelude::*;
+
+#[kernel]
+fn double(x: &Tensor<f32>, out: &mut Tensor<f32>) {
+    apply((x.tile(64), out.tile(64)), |x, out| {
+        for i in 0..4 {
+            out.store(x.load() + i);
+            break;
+        }
+    });
+}
+
+fn main() {}

@@ -1,0 +1,10 @@
+use ninetooth::prelude::*;
+
+#[kernel]
+fn double(#[shape(..a, ..b)] x: &Tensor<f32>, out: &mut Tensor<f32>) {
+    apply((x.tile(64), out.tile(64)), |x, out| {
+        out.store(x.load() * 2.0);
+    });
+}
+
+fn main() {}
