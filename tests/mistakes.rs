@@ -3,12 +3,8 @@
 use std::fs;
 
 #[test]
-fn each_gives_its_recorded_message() {
+fn each_gives_one_error_in_the_users_file_with_no_generated_name() {
     trybuild::TestCases::new().compile_fail("tests/ui/*.rs");
-}
-
-#[test]
-fn each_message_is_one_error_in_the_users_file_with_no_generated_name() {
     let paths = fs::read_dir("tests/ui").unwrap().map(|entry| entry.unwrap().path());
     for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "rs")) {
         let message = fs::read_to_string(path.with_extension("stderr")).unwrap();

@@ -109,7 +109,7 @@ impl<'a> Rewriter<'a> {
             rewriter.visit_block_mut(body);
         });
         let (tuple, pattern) = (state.tuple(), state.pattern());
-        let call = quote_spanned!(for_token.span=> ::ninetooth::control::for_each(#range, #tuple, |#pat, #pattern| { #body; #tuple }));
+        let call = quote_spanned!(for_token.span=> ::ninetooth::control::for_each(#range, #tuple, |#pat, #pattern| { let () = #body; #tuple }));
         let assigned = state.assign(call);
         Some(quote!({ #assigned }))
     }
@@ -149,7 +149,7 @@ impl<'a> Rewriter<'a> {
         });
         let (tuple, pattern) = (state.tuple(), state.pattern());
         let assigned = state.assign(quote_spanned! {while_token.span=>
-            ::ninetooth::control::while_loop(#tuple, |#pattern| { let _ = &#tuple; #cond }, |#pattern| { #body; #tuple })
+            ::ninetooth::control::while_loop(#tuple, |#pattern| { let _ = &#tuple; #cond }, |#pattern| { let () = #body; #tuple })
         });
         quote!({ #assigned })
     }

@@ -1,7 +1,14 @@
 //! Softmax and its relatives, over the last dimension, for rows of any length.
 
+use std::f64::consts::LOG2_E;
+
 use crate::arrange::{each_row, rows};
 use crate::prelude::*;
+
+/// `exp` in two instructions. Its error grows with `|x|`, where the value no longer counts.
+fn decay<T: Float>(x: Tile<T>) -> Tile<T> {
+    (x * LOG2_E).exp2()
+}
 
 /// What to subtract before `exp`: the maximum, unless all is `-inf`.
 fn shift_for<T: Float>(maximum: Tile<T>) -> Tile<T> {
@@ -16,7 +23,7 @@ fn shifted_sum<T: Float>(x: View<T>) -> (Tile<T::Acc>, Tile<T::Acc>) {
         let x = x.at(i).load().to::<T::Acc>();
         let larger = x.amax(-1).max(maximum);
         let shift = shift_for(larger);
-        sum = sum * (maximum - shift).exp() + (x - shift).exp().sum(-1);
+        sum = sum * decay(maximum - shift) + decay(x - shift).sum(-1);
         maximum = larger;
     }
     (shift_for(maximum), sum)
@@ -32,7 +39,7 @@ pub fn softmax<T: Float>(
         let (shift, sum) = shifted_sum(x);
         // Backwards, since the end of a long row is still in the cache.
         for i in (0..x.size(0)).rev() {
-            out.at(i).store((x.at(i).load().to::<T::Acc>() - shift).exp() * sum.recip());
+            out.at(i).store(decay(x.at(i).load().to::<T::Acc>() - shift) * sum.recip());
         }
     });
 }

@@ -205,6 +205,12 @@ fn a_tile_past_the_devices_limit_is_refused_with_it() {
         &["warps", "16384"],
     );
     assert_refused(whole_rows(&mut x), NoConfig, &["1048576", "32768", "loop"]);
+    let odd = Kernel::new("odd", |x: ViewMut<f32>| apply(x.tile([7; 5]), |x| x.store(1.0)));
+    assert_refused(
+        odd.call((&mut Tensor::empty(&device, [7; 5]).unwrap(),)).launch(),
+        NoConfig,
+        &["odd factors", "512"],
+    );
     assert!(device.take_ptx().is_empty());
 }
 

@@ -66,12 +66,6 @@ fn reductions() {
 
 #[test]
 fn scans() {
-    fn running(row: &[f64], f: fn(f64, f64) -> f64) -> Vec<f64> {
-        row.iter()
-            .scan(0.0, |state, &value| Some(*state = f(*state, value)).map(|()| *state))
-            .collect()
-    }
-
     /// The latest value that is not negative, which depends on the order.
     #[application]
     fn latest(x: Tile<i16>, dim: isize) -> Tile<i16> {

@@ -230,10 +230,8 @@ fn check_reductions<T: Number>(device: &Device, shape: &[usize], dim: Option<isi
     ops::mean(&x, dim, &mut means)?;
     assert_close(&means, inputs.chunks(n).map(|row| row.iter().sum::<f64>() / n as f64));
     if let Some(dim) = dim {
-        let running = inputs
-            .chunks(n)
-            .flat_map(|row| row.iter().scan(0.0, |sum, x| Some(*sum += x).map(|()| *sum)));
-        let expected: Vec<_> = running.map(|sum| T::from_f64(sum).to_f64()).collect();
+        let sums = inputs.chunks(n).flat_map(|row| running(row, |sum, x| sum + x));
+        let expected: Vec<_> = sums.map(|sum| T::from_f64(sum).to_f64()).collect();
         assert_eq!(last(&alloc::cumsum(&x, dim)?, dim)?.0, expected);
     }
     Ok(())

@@ -18,7 +18,8 @@ pub fn on_gpu() -> bool {
 pub fn skipped_without_gpu() -> bool {
     if !on_gpu() {
         let name = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "skipped {name}: it needs NINETOOTH_DEVICE=cuda").unwrap();
+        let note = format!("skipped {name}: it needs NINETOOTH_DEVICE=cuda\n");
+        std::io::stderr().write_all(note.as_bytes()).unwrap();
     }
     !on_gpu()
 }
@@ -176,4 +177,13 @@ impl<T: Float> Guarded<T> {
             (self.inner.len(), self.inner.len())
         );
     }
+}
+
+/// The running combination of some values, from 0.
+pub fn running(values: &[f64], f: fn(f64, f64) -> f64) -> Vec<f64> {
+    let step = |state: &mut f64, &value| {
+        *state = f(*state, value);
+        Some(*state)
+    };
+    values.iter().scan(0.0, step).collect()
 }

@@ -4,6 +4,8 @@
 //! a vector loop. It covers what the `promote` pass leaves: arithmetic on 32 and 64 bits, and
 //! narrower types only in conversions. A `bool` is a byte that is 0 or 1.
 
+use std::f32::consts::{LN_2, LOG2_E};
+
 use bytemuck::Pod;
 use half::{bf16, f16};
 
@@ -141,7 +143,6 @@ macro_rules! float {
             Sqrt => $on.unary(<$type>::sqrt),
             RoughRecip => $on.unary(<$type>::recip),
             Rsqrt => $on.unary(|a: $type| a.sqrt().recip()),
-            Exp => $on.unary(<$type>::exp),
             Log => $on.unary(<$type>::ln),
             Log2 => $on.unary(<$type>::log2),
             Pow => $on.binary(<$type>::powf),
@@ -187,6 +188,13 @@ pub fn dispatch<E: Executor>(operator: Operator, dtype: DType, on: E) -> Option<
         (Convert(BF16), F32) => on.unary(bf16::from_f32),
         (Convert(F64), F32) => on.unary(|a: f32| f64::from(a)),
         (Exp2, F32) => on.unary(exp2),
+        (Exp, F32) => on.unary(exp),
+        (Sigmoid, F32) => on.unary(
+            #[inline(always)]
+            |a: f32| (1.0 + exp2(a * -LOG2_E)).recip(),
+        ),
+        (Sigmoid, F64) => on.unary(|a: f64| (1.0 + (-a).exp()).recip()),
+        (Exp, F64) => on.unary(f64::exp),
         (Exp2, F64) => on.unary(f64::exp2),
         (Tanh, F64) => on.unary(f64::tanh),
         (Erf, F64) => on.unary(libm::erf),
@@ -201,21 +209,34 @@ pub fn dispatch<E: Executor>(operator: Operator, dtype: DType, on: E) -> Option<
     })
 }
 
-/// `2^x` without branches or calls, so that it vectorises. Subnormal results flush, as on the GPU.
+/// `2^x` without branches or calls, so that it vectorises.
 #[inline(always)]
 fn exp2(x: f32) -> f32 {
-    /// Adding this rounds to an integer, and leaves it in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    /// A Chebyshev fit of `(2^r - 1) / r` on `[-1/2, 1/2]`, highest power first.
-    const FIT: [f32; 6] = [1.5453163e-4, 1.3390863e-3, 9.618083e-3, 5.550357e-2, 0.2402265, LN_2];
-    use std::f32::consts::LN_2;
+    let x = x.clamp(-128.0, 129.0);
+    let whole = x + ROUNDER - ROUNDER;
+    scaled_exp2(x - whole, whole)
+}
 
-    let shifted = x.clamp(-127.0, 129.0) + ROUNDER;
-    let rest = x.clamp(-127.0, 129.0) - (shifted - ROUNDER);
-    let fraction = FIT[1..].iter().fold(FIT[0], |sum, c| sum * rest + c) * rest + 1.0;
-    // In two steps, since 2^128 is no f32 but some of its multiples by `fraction` are.
-    let whole = (shifted.to_bits() as i32).wrapping_sub(ROUNDER.to_bits() as i32);
-    let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) as u32) << 23);
-    let value = fraction * power(whole >> 1) * power(whole.wrapping_sub(whole >> 1));
-    if x < -126.0 { 0.0 } else { value }
+#[inline(always)]
+fn exp(x: f32) -> f32 {
+    /// `ln 2` less its nearest `f32`.
+    const LN_2_REST: f32 = -1.9046542e-9;
+    let x = x.clamp(-88.5, 89.0);
+    let whole = x.mul_add(LOG2_E, ROUNDER) - ROUNDER;
+    scaled_exp2(whole.mul_add(-LN_2_REST, whole.mul_add(-LN_2, x)) * LOG2_E, whole)
+}
+
+/// Adding this rounds to an integer, and leaves it in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
+
+/// `2^rest 2^whole`, for `rest` in `[-1/2, 1/2]`. Subnormal results flush, as on the GPU.
+#[inline(always)]
+fn scaled_exp2(rest: f32, whole: f32) -> f32 {
+    /// A Chebyshev fit of `(2^r - 1) / r`, highest power first.
+    const FIT: [f32; 6] = [1.5453163e-4, 1.3390863e-3, 9.618083e-3, 5.550357e-2, 0.2402265, LN_2];
+    let slope = FIT[1..].iter().fold(FIT[0], |sum, &coefficient| sum.mul_add(rest, coefficient));
+    // Half the power and twice the fraction, since 2^128 is no f32 but some of its multiples are.
+    let half_power =
+        f32::from_bits(((whole - 1.0).max(-127.0) + (ROUNDER + 127.0)).to_bits() << 23);
+    slope.mul_add(rest + rest, 2.0) * half_power
 }

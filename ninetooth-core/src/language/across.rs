@@ -145,7 +145,7 @@ impl<T: Number> Tile<T> {
         self,
         dim: isize,
         worst: f64,
-        beats: fn(Tile<T::Acc>, Tile<T::Acc>) -> Tile<bool>,
+        beats: impl Fn(Tile<T::Acc>, Tile<T::Acc>) -> Tile<bool>,
     ) -> Tile<i64> {
         // As an unsigned index, -1 loses every tie.
         let none = (scalar(T::Acc::from_f64(worst)), scalar(u32::MAX));

@@ -120,7 +120,7 @@ pub fn optional_tensor<T: Element, A: Mode>(
             tracer.signature.tensor(parameter, name, (T::DTYPE, A::WRITABLE), &patterns)?;
         let whole =
             tensor.map(|tensor| Arrangement::new(tensor, &tracer.signature.tensors[tensor].shape));
-        Ok(whole.map(|whole| tracer.add(Object::View(whole.into()))))
+        Ok(whole.map(|whole| tracer.add_view(whole)))
     });
     handle.map(View::new)
 }

@@ -68,7 +68,7 @@ pub fn scratch<T: Element>(shape: impl Sizes) -> ViewMut<T> {
         let shape = shape.sizes(tracer)?;
         tracer.check_shape(&shape)?;
         let whole = Arrangement::new(tracer.signature.scratch(T::DTYPE, shape.clone()), &shape);
-        Ok(tracer.add(Object::View(whole.into())))
+        Ok(tracer.add_view(whole))
     }))
 }
 
@@ -137,7 +137,7 @@ impl<T: Element, A> View<T, A> {
         View::new(with(|tracer| {
             let (view, inputs) = (tracer.view(self.handle)?, inputs(tracer)?);
             let view = tracer.arrange(view, |arrangement| operation(arrangement, inputs))?;
-            Ok(tracer.add(Object::View(view)))
+            Ok(tracer.add_view(view))
         }))
     }
 

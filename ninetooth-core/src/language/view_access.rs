@@ -5,7 +5,7 @@ use crate::arrange::resolve_axis;
 use crate::element::{Atomic, Element, Float, Integer, Number};
 use crate::symbolic::Expr;
 use crate::tile::AtomicOp;
-use crate::trace::{Handle, Object, with};
+use crate::trace::{Handle, with};
 
 /// An integer, a [`Sym`], or a tile of integers.
 #[diagnostic::on_unimplemented(
@@ -123,7 +123,7 @@ impl<T: Element, A> View<T, A> {
         let indices = indices.all_lanes();
         View::new(with(|tracer| {
             let view = tracer.at(tracer.view(self.handle)?, &tracer.tiles(&indices)?)?;
-            Ok(tracer.add(Object::View(view)))
+            Ok(tracer.add_view(view))
         }))
     }
 

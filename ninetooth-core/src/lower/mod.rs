@@ -25,14 +25,26 @@ use crate::symbolic::{Expr, Var};
 use crate::thread::{
     Class, Emitter, Kernel, Opcode, Operand, ParameterSource, Scoped, Type, verify,
 };
-use crate::tile::{Block, Op, Statement, Value};
-use crate::{Arch, Result, ensure};
+use crate::tile::{Block, Op, Statement, TileType, Value};
+use crate::{Arch, Result, ensure, error, limits};
 
 /// Bytes of parameters that every driver accepts.
 const PARAMETER_BYTES: usize = 4096;
 
 /// Lowers a program that has been legalised for `arch`.
 pub fn lower(program: &Program, arch: Arch, warps: usize, width: IndexWidth) -> Result<Kernel> {
+    let mut types = program.function.types.iter();
+    let repeats = |ty: &TileType| {
+        ty.extents().iter().map(|extent| extent >> extent.trailing_zeros()).product::<usize>()
+    };
+    if let Some(ty) = types.find(|ty| repeats(ty) > limits::ODD_REPEATS) {
+        let most = limits::ODD_REPEATS;
+        return Err(error!(
+            Config,
+            "the odd factors of a tile of {:?} multiply to over {most}: round some sizes up to powers of two",
+            ty.shape
+        ));
+    }
     let plan = plan::Plan::new(program, warps);
     let mut lowering = Lowering {
         program,

@@ -70,7 +70,7 @@ impl<'a> Plan<'a> {
                 let mut preference = plan.preference(tile, &own);
                 preference.reduces = statements.iter().any(|statement| {
                     matches!(&statement.op, Op::Reduce { axis, inputs, .. }
-                        if *axis == preference.axis && plan.group(inputs[0]) == plan.group(tile))
+                        if *axis == preference.axis && plan.points(inputs[0]) == plan.points(tile))
                 });
                 plan.spread(tile, Layout::coalesced(plan.points(tile), warps, preference), &edges);
             }

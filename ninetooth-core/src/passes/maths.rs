@@ -1,7 +1,7 @@
 //! The mathematical functions that a target lacks, from those that it has.
 //!
-//! A GPU has approximate `2^x` and `1/x` in `f32`, and nothing in `f64`. The CPU has a library for
-//! everything, but one call per lane, so it shares the `f32` expansions, which vectorise. Tables
+//! A GPU has approximate `2^x` and `1/x` in `f32`, and nothing in `f64`. The CPU has its own
+//! exponentials and a library, and shares those `f32` expansions that vectorise better. Tables
 //! are Chebyshev fits (mpmath's `chebyfit`), lowest power first, with errors below the type's own.
 
 use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2, LOG2_E, SQRT_2};
@@ -22,17 +22,14 @@ impl Pass for Maths {
         build(builder, operands, |operands| {
             let (x, single) = (operands[0], operands[0].dtype() == F32);
             Some(match operator {
-                Operator::Sigmoid if single => recip(exp2(x * -LOG2_E) + 1.0),
-                Operator::Sigmoid if self.target == Target::Cpu => {
-                    recip((-x).apply(Operator::Exp, &[]) + 1.0)
-                }
-                Operator::Sigmoid => recip(exp(-x) + 1.0),
                 _ if self.target == Target::Cpu && !single => return None,
-                Operator::Exp => exp(x),
                 Operator::Tanh => tanh(x),
                 Operator::Erf => erf(x),
                 Operator::Erfc => x.lt(0.0).pick(x.like(2.0) - tail(x.abs()), tail(x.abs())),
                 _ if self.target == Target::Cpu => return None,
+                Operator::Sigmoid if single => recip(exp2(x * -LOG2_E) + 1.0),
+                Operator::Sigmoid => recip(exp(-x) + 1.0),
+                Operator::Exp => exp(x),
                 Operator::Exp2 => exp2(x),
                 Operator::Rsqrt if !single => recip(x.apply(Operator::Sqrt, &[])),
                 Operator::Log => log(x, |exponent, rest| exponent.fma(LN_2, rest)),

@@ -8,6 +8,7 @@ mod contiguity;
 mod formula;
 mod maths;
 mod networks;
+mod peel;
 mod promote;
 mod specialise;
 
@@ -49,7 +50,8 @@ pub enum IndexWidth {
 
 impl Program {
     pub fn legalised(&self, target: Target) -> Program {
-        let function = rewrite(&self.function, &networks::Networks { target });
+        let function = rewrite(&self.function, &peel::Peel);
+        let function = rewrite(&function, &networks::Networks { target });
         let function = rewrite(&function, &promote::Promote { target });
         let function = rewrite(&function, &maths::Maths { target });
         Program { function, grid: self.grid.clone(), tensors: self.tensors.clone() }

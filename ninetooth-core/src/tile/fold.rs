@@ -160,7 +160,11 @@ impl Builder {
                 match self.as_constant(condition) {
                     Some(0) => Some(otherwise),
                     Some(_) => Some(then),
-                    None => (then == otherwise).then_some(then),
+                    None => {
+                        let same = |inner: &[Value]| inner[0] == condition && inner[2] == otherwise;
+                        let again = matches!(self.definition(then), Some(Op::Map(Operator::Select, inner)) if same(inner));
+                        (again || then == otherwise).then_some(then)
+                    }
                 }
             }
             (Operator::And | Operator::Or, &[a, b]) if self.dtype(a) == DType::Bool => {

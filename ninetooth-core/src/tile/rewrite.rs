@@ -21,6 +21,11 @@ pub trait Pass {
         None
     }
 
+    /// Values of a `for`'s counter, rising and within its bounds, at which to split it.
+    fn cuts(&self, _counted_loop: &Op) -> Vec<Expr> {
+        Vec::new()
+    }
+
     /// Builds a replacement for a statement whose operands have already been copied.
     fn expand(&self, _builder: &mut Builder, _op: &Op) -> Option<Vec<Value>> {
         None
@@ -116,20 +121,14 @@ impl Rewriter<'_> {
             Op::Sort { axis, inputs } => Op::Sort { axis: *axis, inputs: self.values(inputs) },
             Op::For { counter, start, end, initial, body } => {
                 let (start, end) = (self.expr(start, &[]), self.expr(end, &[]));
+                let bounds =
+                    [vec![start], self.exprs(&self.pass.cuts(&statement.op), &[]), vec![end]]
+                        .concat();
                 let initial = self.values(initial);
-                if (&start - &end).is_non_negative() {
-                    return initial;
-                }
-                if (&end - &start).is(1) {
-                    self.counters.insert(*counter, start);
-                    return self.inline(body, &initial);
-                }
-                let parameters = self.builder.open(Region::Repeated, &types);
-                let renamed = self.builder.counter();
-                self.counters
-                    .insert(*counter, Expr::symbol(Var::Counter(renamed), &start, &end - 1));
-                let yields = self.inline(body, &parameters);
-                Op::For { counter: renamed, start, end, initial, body: self.builder.close(yields) }
+                let part = |carried, part: &[Expr]| {
+                    self.counted_loop(*counter, &part[0], &part[1], carried, body)
+                };
+                return bounds.windows(2).fold(initial, part);
             }
             Op::While { initial, body } => Op::While {
                 initial: self.values(initial),
@@ -145,6 +144,30 @@ impl Rewriter<'_> {
             }
         };
         self.pass.expand(&mut self.builder, &op).unwrap_or_else(|| self.emit(op, &types, &shape))
+    }
+
+    fn counted_loop(
+        &mut self,
+        counter: usize,
+        start: &Expr,
+        end: &Expr,
+        initial: Vec<Value>,
+        body: &Block,
+    ) -> Vec<Value> {
+        if (start - end).is_non_negative() {
+            return initial;
+        }
+        if (end - start).is(1) {
+            self.counters.insert(counter, start.clone());
+            return self.inline(body, &initial);
+        }
+        let types = self.types(&body.parameters);
+        let parameters = self.builder.open(Region::Repeated, &types);
+        let renamed = self.builder.counter();
+        self.counters.insert(counter, Expr::symbol(Var::Counter(renamed), start, end - 1));
+        let yields = self.inline(body, &parameters);
+        let (start, end, body) = (start.clone(), end.clone(), self.builder.close(yields));
+        self.builder.push(Op::For { counter: renamed, start, end, initial, body }, &types)
     }
 
     fn emit(&mut self, op: Op, types: &[TileType], shape: &[Expr]) -> Vec<Value> {

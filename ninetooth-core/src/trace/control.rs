@@ -221,7 +221,7 @@ impl Tracer {
             whole.lookups = lookups;
             self.program("`apply`")?.roots.push(whole);
             let view = Viewed { arrangement, root: Some(root), walked: true, gathered: None };
-            handles.push(self.add(Object::View(view)));
+            handles.push(self.add_view(view));
         }
         Ok(handles)
     }

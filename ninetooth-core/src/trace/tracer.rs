@@ -26,7 +26,7 @@ pub enum Object {
     Sym(Expr),
     Shape(Vec<Expr>),
     Tile(Masked),
-    View(Viewed),
+    View(Box<Viewed>),
 }
 
 pub struct Tracer {
@@ -98,7 +98,7 @@ macro_rules! getter {
     ($name:ident, $variant:ident, $type:ty) => {
         pub fn $name(&self, handle: Handle) -> Result<$type> {
             match self.object(handle)? {
-                Object::$variant(object) => Ok(object.clone()),
+                Object::$variant(object) => Ok(<$type>::clone(object)),
                 _ => Err(error!(Internal, "a handle names an object of another kind")),
             }
         }
@@ -139,6 +139,10 @@ impl Tracer {
 
     pub fn tiles(&self, handles: &[Handle]) -> Result<Vec<Masked>> {
         handles.iter().map(|&handle| self.tile(handle)).collect()
+    }
+
+    pub fn add_view(&mut self, view: impl Into<Viewed>) -> Handle {
+        self.add(Object::View(Box::new(view.into())))
     }
 
     pub fn add_tiles(&mut self, tiles: impl IntoIterator<Item = Masked>) -> Vec<Handle> {

@@ -23,27 +23,46 @@ pub fn for_operator(operator: Operator, dtype: DType) -> Option<Loop> {
     })
 }
 
-pub fn instruction_set() -> &'static str {
-    if has_avx2() { "avx2" } else { "baseline" }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub enum InstructionSet {
+    Baseline,
+    Avx2,
+    Avx512,
 }
 
-fn has_avx2() -> bool {
+pub fn instruction_set() -> InstructionSet {
     #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        let wide = is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        return if wide { InstructionSet::Avx512 } else { InstructionSet::Avx2 };
+    }
+    InstructionSet::Baseline
 }
 
 #[inline(always)]
 fn vectorised(body: impl FnOnce()) {
     #[cfg(target_arch = "x86_64")]
-    if has_avx2() {
+    {
         #[target_feature(enable = "avx2,fma")]
         fn with_avx2(body: impl FnOnce()) {
             body();
         }
-        // SAFETY: the CPU has these features.
-        return unsafe { with_avx2(body) };
+
+        #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
+        fn with_avx512(body: impl FnOnce()) {
+            body();
+        }
+
+        match instruction_set() {
+            // SAFETY: the CPU has these features.
+            InstructionSet::Avx512 => return unsafe { with_avx512(body) },
+            // SAFETY: likewise.
+            InstructionSet::Avx2 => return unsafe { with_avx2(body) },
+            InstructionSet::Baseline => {}
+        }
     }
     body();
 }

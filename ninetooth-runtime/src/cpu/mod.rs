@@ -1,6 +1,7 @@
 //! The CPU backend: it interprets the tile IR a tile at a time, with a vector loop for each
 //! statement, and shares the programs out among the cores.
 
+mod buffer;
 mod loops;
 mod memory;
 mod routine;
@@ -59,7 +60,8 @@ impl Cpu {
         let pool =
             pool.map_err(|error| error!(Device, "cannot start {threads} threads: {error}"))?;
         let name = format!("CPU, {threads} thread{}", if threads == 1 { "" } else { "s" });
-        let identity = format!("{name}, {}, {}", std::env::consts::ARCH, loops::instruction_set());
+        let identity =
+            format!("{name}, {}, {:?}", std::env::consts::ARCH, loops::instruction_set());
         let description = Description {
             name,
             identity,

@@ -6,6 +6,8 @@ use ninetooth_core::Result;
 use ninetooth_core::limits::RANK;
 use ninetooth_core::symbolic::{Expr, Run, Var};
 
+use super::buffer::Buffer;
+
 pub struct Walk {
     pub extents: Vec<usize>,
     pub position: Expr,
@@ -26,7 +28,7 @@ pub struct Context<'a> {
     pub arguments: &'a [u64],
     pub program: &'a [i64],
     pub counters: &'a [i64],
-    pub slots: &'a [Vec<u64>],
+    pub slots: &'a [Buffer],
 }
 
 /// Neighbouring lanes, at `start`, `start + slope` and so on.

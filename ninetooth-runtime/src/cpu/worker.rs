@@ -8,6 +8,7 @@ use ninetooth_core::symbolic::Var;
 use ninetooth_core::tile::AtomicOp;
 use ninetooth_core::{Result, error};
 
+use super::buffer::Buffer;
 use super::memory::{self, Elements};
 use super::routine::{Place, Routine, Slot, Step};
 use super::walk::{Context, Piece, Walk};
@@ -20,7 +21,7 @@ pub struct Worker<'a> {
     grid: Vec<i64>,
     program: Vec<i64>,
     counters: Vec<i64>,
-    slots: Vec<Vec<u64>>,
+    slots: Vec<Buffer>,
 }
 
 impl<'a> Worker<'a> {
@@ -28,7 +29,7 @@ impl<'a> Worker<'a> {
         let argument = |var| if let Var::Argument(index) = var { words[index] as i64 } else { 0 };
         let grid: Vec<_> = routine.grid.iter().map(|extent| extent.evaluate(&argument)).collect();
         let (program, counters) = (vec![0; grid.len()], vec![0; routine.counters]);
-        let slots = routine.slots.iter().map(|&words| vec![0; words]).collect();
+        let slots = routine.slots.iter().map(|&words| Buffer::new(words)).collect();
         let mut worker = Worker { routine, words, contention, grid, program, counters, slots };
         worker.run(&routine.prologue).map(|()| worker)
     }

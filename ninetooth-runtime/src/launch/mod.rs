@@ -24,11 +24,13 @@ pub use call::{Argument, Call, Constexpr};
 pub use closure::{Body, Closure, Kernel, Parameter, Parameters};
 use memo::Memo;
 
+type BySignature = Memo<Box<[u64]>, Arc<prepare::Prepared>>;
+
 /// What a device remembers.
 #[derive(Default)]
 pub struct Memos {
     /// By kernel, then by signature.
-    launches: Memo<TypeId, Arc<Memo<Box<[u64]>, Arc<prepare::Prepared>>>>,
+    launches: Memo<TypeId, Arc<BySignature>>,
     /// By kernel, ranks and `constexpr` values.
     traces: Memo<(TypeId, Vec<u64>), Arc<Trace>>,
     /// By the key that the disk cache has for them.

@@ -9,6 +9,8 @@ use ninetooth_core::symbolic::Expr;
 use ninetooth_core::trace::Trace;
 use ninetooth_core::{Hash, Result, Target, error};
 
+use rustc_hash::FxHashMap;
+
 use super::prepare::Prepared;
 use crate::backend::{Build, Stage};
 use crate::device::Inner;
@@ -18,7 +20,7 @@ pub struct Variant {
     programs: Vec<Program>,
     index_maps: Vec<Vec<Expr>>,
     /// Locked while it is built, so that threads which need the same code wait for one compile.
-    built: Mutex<Vec<(Vec<IndexWidth>, Arc<[Stage]>)>>,
+    built: Mutex<FxHashMap<Vec<IndexWidth>, Arc<[Stage]>>>,
 }
 
 pub struct Code<'a> {
@@ -48,11 +50,11 @@ impl Inner {
         let widths = variant.index_maps.iter().map(|maps| IndexWidth::needed(maps, &arguments));
         let widths = widths.collect::<Result<Vec<_>>>()?;
         let mut built = lock(&variant.built);
-        let stages = match built.iter().find(|(known, _)| *known == widths) {
-            Some((_, stages)) => stages.clone(),
+        let stages = match built.get(&widths) {
+            Some(stages) => stages.clone(),
             None => {
                 let stages = self.build(trace, &variant.programs, point, &widths, remembered)?;
-                built.push((widths, stages.clone()));
+                built.insert(widths, stages.clone());
                 stages
             }
         };
