@@ -38,6 +38,9 @@ impl Pool {
             );
             Error::new(ErrorKind::Shape, message)
         };
+        if u32::from(size[0]) * u32::from(size[1]) > 1 << 24 {
+            return Err(refuse("a window may have at most 2^24 positions"));
+        }
         let image =
             shape.last_chunk_mut::<2>().ok_or_else(|| refuse("an image has two dimensions"))?;
         for (axis, length) in image.iter_mut().enumerate() {

@@ -162,6 +162,9 @@ fn limits_are_refused_at_once() {
         x.tile((1, tunable("wide", 1..=1 << 40))),
         |x| x.store(0)
     ));
+    refused!(Mismatch, ["2^61"], |x| apply(x.pad([(i64::MAX, 0), (0, 0)]), |x| x.store(0)));
+    refused!(Senseless, ["2^61"], |x| apply(x, |x| x
+        .store(program_id(0) * (1i64 << 40) * (1i64 << 40))));
     let device = hardware();
     assert_refused(Tensor::<f32>::empty(&device, [1; 17]), Mismatch, &["16 dimensions"]);
     assert_refused(Tensor::<f32>::empty(&device, [usize::MAX, 2]), Mismatch, &["2^48"]);

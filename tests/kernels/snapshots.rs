@@ -52,6 +52,16 @@ fn accesses_are_as_wide_as_the_sizes_allow() -> Result<()> {
 }
 
 #[test]
+fn the_cost_models_config_has_whole_vectors_at_any_token_count() -> Result<()> {
+    for tokens in [1, 32, 512, 8192] {
+        let device = Device::offline("sm_90a")?;
+        alloc::silu_and_mul(&Tensor::<bf16>::empty(&device, [tokens, 2 * 14336])?)?;
+        assert!(device.take_ptx()[0].contains("ld.global.v4.b32"), "{tokens}");
+    }
+    Ok(())
+}
+
+#[test]
 fn code_depends_on_facts_and_its_name_on_the_code() -> Result<()> {
     let entry = |ptx: String| ptx.lines().find(|line| line.contains(".entry")).unwrap().to_owned();
     assert_eq!(activation(8192, 14336, "sm_80")?, activation(77, 4096, "sm_80")?);

@@ -173,8 +173,14 @@ impl Arrangement {
         let rank = self.levels.iter().map(Vec::len).max().unwrap_or(0);
         ensure!(rank <= RANK, Kernel, "a level may have at most {RANK} dimensions, not {rank}");
         let extents = self.levels.iter().flatten().map(|dimension| &dimension.extent);
-        let size: usize = self.exprs().chain(extents).map(Expr::size).sum();
+        let exprs: Vec<_> = self.exprs().chain(extents).collect();
+        let size: usize = exprs.iter().map(|expr| expr.size()).sum();
         ensure!(size <= EXPRESSION, Kernel, "the view's index map has over {EXPRESSION} terms");
+        ensure!(
+            !exprs.into_iter().any(Expr::may_have_saturated),
+            Shape,
+            "the view's sizes or steps reach 2^61"
+        );
         Ok(())
     }
 

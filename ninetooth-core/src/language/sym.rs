@@ -129,7 +129,9 @@ impl Sym {
             let most = limits::EXPRESSION;
             let size = (a.size() + 1).saturating_mul(b.size() + 1);
             ensure!(size <= most, Kernel, "arithmetic on sizes has grown past {most} terms");
-            Ok(tracer.add(Object::Sym(combine(a, b))))
+            let result = combine(a, b);
+            ensure!(!result.may_have_saturated(), Kernel, "arithmetic on sizes has reached 2^61");
+            Ok(tracer.add(Object::Sym(result)))
         }))
     }
 }

@@ -138,6 +138,14 @@ impl Model {
         self.held = self.held.max(loaded);
     }
 
+    /// Whether each thread has enough of the largest tiles to fill the widest vectors.
+    pub fn fills_vectors(&self, warps: usize) -> bool {
+        let largest = self.work.iter().filter(|work| work.elements == self.largest_tile);
+        largest
+            .filter_map(|work| work.width)
+            .all(|width| 32.0 * warps as f64 * width <= self.largest_tile)
+    }
+
     /// In microseconds.
     pub fn time(&self, machine: &Machine, warps: usize) -> f64 {
         let processors = machine.processors as f64;

@@ -57,6 +57,7 @@ struct Inequality {
 pub struct Ranked {
     pub point: Point,
     pub cost: f64,
+    fills_vectors: bool,
 }
 
 impl<'a> Space<'a> {
@@ -192,7 +193,8 @@ impl<'a> Space<'a> {
             for point in alike.iter().filter(|point| fits && seen.insert((hash, point.warps()))) {
                 let cost =
                     models.iter().map(|model| model.time(&self.machine, point.warps())).sum();
-                ranked.push(Ranked { point: point.clone(), cost });
+                let fills_vectors = models.iter().all(|model| model.fills_vectors(point.warps()));
+                ranked.push(Ranked { point: point.clone(), cost, fills_vectors });
             }
         }
         ensure!(
@@ -201,6 +203,11 @@ impl<'a> Space<'a> {
             "a tile whose size is a difference of large sizes is too large"
         );
         ranked.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+        // On small inputs the model cannot tell narrow accesses from wide ones, which scale better.
+        let wide = ranked
+            .iter()
+            .position(|other| other.fills_vectors && other.cost <= 1.3 * ranked[0].cost);
+        ranked[..=wide.unwrap_or(0)].rotate_right(1);
         Ok(ranked)
     }
 

@@ -11,7 +11,7 @@
 //!
 //! which is the proof that eight neighbours in a flattened matrix of width `8 d` are neighbours in
 //! memory. Divisibility is a fact of that shape: a size known to be a multiple of 8 is replaced by
-//! `8 d`. Divisors must be positive. Coefficients saturate, and [`Expr::magnitude`] shows when.
+//! `8 d`. Divisors must be positive. Coefficients saturate, which the language refuses.
 
 mod display;
 mod divide;
@@ -149,6 +149,13 @@ impl Expr {
     /// The number of atoms in the whole tree.
     pub fn size(&self) -> usize {
         self.atoms().fold(0, |sum, atom| sum.saturating_add(atom.0.size))
+    }
+
+    /// Whether a coefficient is so large that it may have saturated.
+    pub fn may_have_saturated(&self) -> bool {
+        let inside = |atom: &Atom| matches!(atom.node(), Node::Binary(_, a, b) if a.may_have_saturated() || b.may_have_saturated());
+        self.all_terms().any(|term| term.coefficient.unsigned_abs() >= 1 << 61)
+            || self.atoms().any(inside)
     }
 
     fn atoms(&self) -> impl Iterator<Item = &Atom> {
