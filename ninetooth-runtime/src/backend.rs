@@ -1,5 +1,6 @@
 //! What each kind of device provides.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -42,11 +43,6 @@ pub trait Backend: Send + Sync {
 
     fn build(&self, build: &Build<'_>) -> Result<Built>;
 
-    /// Where launches go.
-    fn queue(&self) -> Queue {
-        Queue(0)
-    }
-
     /// Prepares commands to be run again and again. Their memory must outlive the result.
     fn sequence(&self, commands: Vec<Command>) -> Result<Box<dyn Sequence>> {
         Ok(Box::new(InOrder(commands)))
@@ -68,10 +64,6 @@ pub struct Description {
     /// Whether it is hardware, which can be probed and timed.
     pub real: bool,
 }
-
-/// A stream, where there are any.
-#[derive(Clone, Copy)]
-pub struct Queue(pub usize);
 
 /// A request for the code of one variant of a kernel.
 pub struct Build<'a> {
@@ -96,10 +88,10 @@ pub struct Stage {
     pub executable: Arc<dyn Executable>,
 }
 
-pub trait Executable: Send + Sync {
+pub trait Executable: Any + Send + Sync {
     /// Runs the first `programs` programs. `words` has the bits of each parameter, which describe
     /// live tensors for which the facts of the variant hold.
-    fn launch(self: Arc<Self>, queue: Queue, programs: u32, words: &[u64]) -> Result<()>;
+    fn launch(self: Arc<Self>, programs: u32, words: &[u64]) -> Result<()>;
 
     /// Whether the compiler ran out of registers.
     fn spills(&self) -> bool {
@@ -129,13 +121,9 @@ struct InOrder(Vec<Command>);
 
 impl Sequence for InOrder {
     fn run(&self) -> Result<()> {
-        self.0.iter().try_for_each(|command| command.launch(Queue(0)))
-    }
-}
-
-impl Command {
-    pub fn launch(&self, queue: Queue) -> Result<()> {
-        self.executable.clone().launch(queue, self.programs, &self.words)
+        self.0.iter().try_for_each(|command| {
+            command.executable.clone().launch(command.programs, &command.words)
+        })
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use ninetooth_core::{Arch, Result, error};
 
-use crate::backend::{Backend, Build, Built, Description, Executable, Queue, Stage};
+use crate::backend::{Backend, Build, Built, Description, Executable, Stage};
 use crate::lock;
 
 pub struct Offline {
@@ -58,7 +58,7 @@ impl Backend for Offline {
 }
 
 impl Executable for Nothing {
-    fn launch(self: Arc<Self>, _: Queue, _: u32, _: &[u64]) -> Result<()> {
+    fn launch(self: Arc<Self>, _: u32, _: &[u64]) -> Result<()> {
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use ninetooth_core::simulator::{GlobalMemory, simulate};
 use ninetooth_core::thread::Kernel;
 use ninetooth_core::{Arch, Result};
 
-use crate::backend::{Backend, Build, Built, Description, Executable, Queue, Stage};
+use crate::backend::{Backend, Build, Built, Description, Executable, Stage};
 use crate::{Device, lock};
 
 /// A device that runs the code for a target, such as `"sm_90a"`, and keeps its PTX.
@@ -71,7 +71,7 @@ impl Backend for Simulated {
 }
 
 impl Executable for Simulation {
-    fn launch(self: Arc<Self>, _: Queue, programs: u32, words: &[u64]) -> Result<()> {
+    fn launch(self: Arc<Self>, programs: u32, words: &[u64]) -> Result<()> {
         simulate(&self.kernel, programs, words, &mut lock(&self.memory))
     }
 }

@@ -101,6 +101,26 @@ fn a_graph_runs_only_when_replayed_and_keeps_its_memory() {
 }
 
 #[test]
+fn graphs_and_tuning_survive_another_thread_synchronising_the_context() -> Result<()> {
+    if skipped_without_gpu() {
+        return Ok(());
+    }
+    let (folder, context) =
+        (tempfile::tempdir().unwrap(), cudarc::driver::CudaContext::new(0).unwrap());
+    let x = counting::<i32>(&builder().cache_dir(folder.path()).max_configs(4).build()?, &[50])?;
+    std::thread::scope(|scope| {
+        let work = scope
+            .spawn(|| (1..50).try_for_each(|length| alloc::neg(&x.slice(0, ..length)?).map(drop)));
+        while !work.is_finished() {
+            context.synchronize().unwrap();
+        }
+        work.join().unwrap()
+    })?;
+    assert!(x.device().counters().tuned >= 6);
+    Ok(())
+}
+
+#[test]
 fn calls_and_drops_work_from_a_fresh_thread() {
     let folder = tempfile::tempdir().unwrap();
     let x =

@@ -1,6 +1,6 @@
 //! From tile IR to thread IR.
 //!
-//! [`plan`] gives each tile a layout. Lowering then walks the statements, and keeps for each value
+//! `plan` gives each tile a layout. Lowering then walks the statements, and keeps for each value
 //! the registers that one thread has of it. Values that cost nothing to recompute, such as edge
 //! tests and broadcast scalars, have no layout of their own: each use makes them in the one it needs.
 

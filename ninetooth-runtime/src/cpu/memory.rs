@@ -15,7 +15,23 @@ pub fn allocate(bytes: usize) -> Result<u64> {
     let layout = Layout::from_size_align(bytes.max(1), ALIGNMENT).map_err(|_| refused())?;
     // SAFETY: the size is not 0.
     let address = unsafe { alloc::alloc_zeroed(layout) }.expose_provenance();
-    if address == 0 { Err(refused()) } else { Ok(address as u64) }
+    if address == 0 {
+        return Err(refused());
+    }
+    #[cfg(target_os = "linux")]
+    prefer_huge_pages(address, bytes);
+    Ok(address as u64)
+}
+
+/// With small pages, a kernel that streams through a large tensor waits on address translation.
+#[cfg(target_os = "linux")]
+fn prefer_huge_pages(address: usize, bytes: usize) {
+    const HUGE: usize = 2 << 20;
+    let (start, end) = (address.next_multiple_of(HUGE), (address + bytes) / HUGE * HUGE);
+    if start < end {
+        // SAFETY: the range is allocated, and the advice changes none of it. It may be ignored.
+        unsafe { libc::madvise(pointer(start as u64).cast(), end - start, libc::MADV_HUGEPAGE) };
+    }
 }
 
 /// # Safety

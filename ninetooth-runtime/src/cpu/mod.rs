@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use ninetooth_core::{Result, Target, error};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::backend::{Backend, Build, Built, Description, Executable, Queue, Stage};
+use crate::backend::{Backend, Build, Built, Description, Executable, Stage};
 use crate::lock;
 use routine::Routine;
 use worker::Worker;
@@ -120,7 +120,7 @@ impl Backend for Cpu {
 }
 
 impl Executable for Interpreted {
-    fn launch(self: Arc<Self>, _: Queue, programs: u32, words: &[u64]) -> Result<()> {
+    fn launch(self: Arc<Self>, programs: u32, words: &[u64]) -> Result<()> {
         let _turn = lock(&self.cores.turn);
         let (programs, helpers) = (
             u64::from(programs),

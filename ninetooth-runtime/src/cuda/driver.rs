@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 use std::sync::LazyLock;
 
-use cudarc::driver::sys::{self, CUevent, CUresult};
+use cudarc::driver::sys::{self, CUevent, CUgraph, CUgraphNode, CUresult};
 use libloading::Library;
 use ninetooth_core::{Error, ErrorKind, Result, ensure, error};
 
@@ -15,10 +15,15 @@ const OLDEST: c_int = 12_000;
 
 type ElapsedTime = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
 
+type AddDependencies =
+    unsafe extern "C" fn(CUgraph, &CUgraphNode, &CUgraphNode, &[u8; 8], usize) -> CUresult;
+
 pub struct Driver {
     pub version: c_int,
     /// The newest bindings name a later version of this, which drivers before 12.8 lack.
     pub elapsed_time: ElapsedTime,
+    /// Edges with a type, from CUDA 12.3 on.
+    pub add_dependencies: Option<AddDependencies>,
     _library: Library,
 }
 
@@ -34,13 +39,19 @@ fn load() -> Result<Driver> {
         error!(Device, "CUDA needs the NVIDIA driver, and {name} cannot be loaded: {error}")
     };
     let mut version = 0;
-    // SAFETY: the library is the driver, and the two symbols have these signatures in `cuda.h`.
-    let (elapsed_time, library) = unsafe {
+    // SAFETY: the library is the driver, and the symbols have these signatures in `cuda.h`.
+    let (elapsed_time, add_dependencies, library) = unsafe {
         let library = Library::new(name).map_err(missing)?;
         let get_version =
             library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuDriverGetVersion");
         get_version.map_err(missing)?(&mut version);
-        (*library.get::<ElapsedTime>("cuEventElapsedTime").map_err(missing)?, library)
+        let add_dependencies =
+            library.get::<AddDependencies>("cuGraphAddDependencies_v2").map(|symbol| *symbol).ok();
+        (
+            *library.get::<ElapsedTime>("cuEventElapsedTime").map_err(missing)?,
+            add_dependencies,
+            library,
+        )
     };
     let (major, minor) = (version / 1000, version % 1000 / 10);
     ensure!(
@@ -50,7 +61,7 @@ fn load() -> Result<Driver> {
     );
     // SAFETY: the driver is there, and this call has no precondition.
     check("starting the NVIDIA driver", unsafe { sys::cuInit(0) })?;
-    Ok(Driver { version, elapsed_time, _library: library })
+    Ok(Driver { version, elapsed_time, add_dependencies, _library: library })
 }
 
 /// `doing` completes "while ...".

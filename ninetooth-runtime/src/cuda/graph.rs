@@ -1,14 +1,16 @@
 //! Commands as a CUDA graph.
 
-use std::ptr;
+use std::any::Any;
 use std::sync::Mutex;
 use std::time::Duration;
+use std::{mem, ptr};
 
-use cudarc::driver::sys::{self, CUevent_flags, CUgraphExec, CUstreamCaptureMode};
-use ninetooth_core::Result;
+use cudarc::driver::sys::{self, CUevent_flags, CUgraph, CUgraphExec, CUgraphNode};
+use ninetooth_core::{Result, error};
 
+use super::module::{Function, pointers};
 use super::{Stream, check, checked, driver};
-use crate::backend::{Command, Queue, Sequence};
+use crate::backend::{Command, Sequence};
 use crate::lock;
 
 pub struct Graph {
@@ -24,28 +26,21 @@ struct Handle(CUgraphExec);
 unsafe impl Send for Handle {}
 
 impl Graph {
-    /// Captures on a stream of its own, so that other threads may go on using the device's.
+    /// Adds the nodes one by one. A stream capture would fail, and fail the application, whenever
+    /// another thread synchronised the context.
     pub fn new(stream: &Stream, commands: Vec<Command>) -> Result<Graph> {
-        let capturing = Stream(checked("making a stream", stream.0.context().new_stream())?);
-        let (raw, mut graph, mut handle) = (capturing.enter()?, ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the capture always ends, and the graph is destroyed only after it has been made.
+        stream.enter()?;
+        let (mut graph, mut handle) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the graph is destroyed once, after the driver has made what it needs of it.
         unsafe {
-            check(
-                "capturing a graph",
-                sys::cuStreamBeginCapture_v2(
-                    raw,
-                    CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
-                ),
-            )?;
-            let launched =
-                commands.iter().try_for_each(|command| command.launch(Queue(raw as usize)));
-            let ended = check("capturing a graph", sys::cuStreamEndCapture(raw, &mut graph));
-            let made = launched.and(ended).and_then(|()| {
+            check("making a graph", sys::cuGraphCreate(&mut graph, 0))?;
+            let chained = commands
+                .iter()
+                .try_fold(None, |last, command| append(graph, last, command).map(Some));
+            let made = chained.and_then(|_| {
                 check("making a graph", sys::cuGraphInstantiateWithFlags(&mut handle, graph, 0))
             });
-            if !graph.is_null() {
-                sys::cuGraphDestroy(graph);
-            }
+            sys::cuGraphDestroy(graph);
             made?;
         }
         Ok(Graph {
@@ -54,6 +49,49 @@ impl Graph {
             _commands: commands,
         })
     }
+}
+
+/// Adds a launch after the last one.
+///
+/// # Safety
+/// The graph is alive, and `last` is a node of it.
+unsafe fn append(
+    graph: CUgraph,
+    last: Option<CUgraphNode>,
+    command: &Command,
+) -> Result<CUgraphNode> {
+    /// A `CUgraphEdgeData` from the programmatic port, of the programmatic type: a dependent launch.
+    const OVERLAPPING: [u8; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
+    let function = (&*command.executable as &dyn Any).downcast_ref::<Function>();
+    let function =
+        function.ok_or_else(|| error!(Internal, "a command is for another kind of device"))?;
+    let overlap = driver()?.add_dependencies.filter(|_| function.dependent_launch);
+    let after = if overlap.is_some() { &[] } else { last.as_slice() };
+    let (mut parameters, mut node) = (pointers(&command.words), ptr::null_mut());
+    // SAFETY: zeros are the defaults of the structure, and the driver copies the parameters.
+    unsafe {
+        let launch = sys::CUDA_KERNEL_NODE_PARAMS {
+            func: function.handle,
+            gridDimX: command.programs,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: function.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: function.shared_bytes,
+            kernelParams: parameters.as_mut_ptr(),
+            ..mem::zeroed()
+        };
+        let first = after.first().map_or(ptr::null(), ptr::from_ref);
+        check(
+            "adding to a graph",
+            sys::cuGraphAddKernelNode_v2(&mut node, graph, first, after.len(), &launch),
+        )?;
+        if let (Some(add_dependencies), Some(last)) = (overlap, last) {
+            check("adding to a graph", add_dependencies(graph, &last, &node, &OVERLAPPING, 1))?;
+        }
+    }
+    Ok(node)
 }
 
 impl Sequence for Graph {

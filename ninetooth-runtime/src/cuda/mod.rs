@@ -12,7 +12,7 @@ use cudarc::driver::sys::{self, CUstream};
 use cudarc::driver::{CudaContext, CudaStream};
 use ninetooth_core::{Arch, Result, Target, ensure};
 
-use crate::backend::{Backend, Build, Built, Command, Description, Queue, Sequence};
+use crate::backend::{Backend, Build, Built, Command, Description, Sequence};
 use driver::{check, checked, driver};
 
 pub struct Cuda {
@@ -160,10 +160,6 @@ impl Backend for Cuda {
 
     fn build(&self, build: &Build<'_>) -> Result<Built> {
         module::build(self, build)
-    }
-
-    fn queue(&self) -> Queue {
-        Queue(self.stream.0.cu_stream() as usize)
     }
 
     fn sequence(&self, commands: Vec<Command>) -> Result<Box<dyn Sequence>> {

@@ -11,19 +11,19 @@ use ninetooth_core::{Error, Hash, Result, error};
 use smallvec::SmallVec;
 
 use super::{Cuda, Stream, check};
-use crate::backend::{Build, Built, Executable, Queue, Stage};
+use crate::backend::{Build, Built, Executable, Stage};
 
 struct Module {
     stream: Stream,
     handle: CUmodule,
 }
 
-struct Function {
+pub struct Function {
     module: Arc<Module>,
-    handle: CUfunction,
-    threads: u32,
-    shared_bytes: u32,
-    dependent_launch: bool,
+    pub handle: CUfunction,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    pub dependent_launch: bool,
     spills: bool,
 }
 
@@ -164,12 +164,14 @@ impl Function {
     }
 }
 
+/// A narrower parameter is the first bytes of its word, since CUDA's hosts are little-endian.
+pub fn pointers(words: &[u64]) -> SmallVec<[*mut c_void; 64]> {
+    words.iter().map(|word| ptr::from_ref(word).cast_mut().cast()).collect()
+}
+
 impl Executable for Function {
-    fn launch(self: Arc<Self>, queue: Queue, programs: u32, words: &[u64]) -> Result<()> {
-        self.module.stream.enter()?;
-        // A narrower parameter is the first bytes of its word, since CUDA's hosts are little-endian.
-        let mut parameters: SmallVec<[*mut c_void; 64]> =
-            words.iter().map(|word| ptr::from_ref(word).cast_mut().cast()).collect();
+    fn launch(self: Arc<Self>, programs: u32, words: &[u64]) -> Result<()> {
+        let (stream, mut parameters) = (self.module.stream.enter()?, pointers(words));
         let value = {
             // SAFETY: it is a union of plain integers and pointers.
             let mut value: sys::CUlaunchAttributeValue = unsafe { mem::zeroed() };
@@ -186,7 +188,7 @@ impl Executable for Function {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: self.shared_bytes,
-            hStream: queue.0 as sys::CUstream,
+            hStream: stream,
             attrs: &mut attribute,
             numAttrs: self.dependent_launch.into(),
         };

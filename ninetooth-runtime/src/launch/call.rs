@@ -268,6 +268,6 @@ impl<'a> Request<'a> {
             });
             return Ok(());
         }
-        prepared.launch(device.0.backend.queue(), word_of, &scratch)
+        prepared.launch(word_of, &scratch)
     }
 }

@@ -13,7 +13,7 @@ use super::call::{Passed, Request};
 use super::tuner::Tuner;
 use super::variant::Code;
 use crate::Device;
-use crate::backend::{Command, Queue};
+use crate::backend::Command;
 use crate::tensor::Storage;
 
 /// All of a launch that its signature decides.
@@ -152,15 +152,10 @@ impl Prepared {
     }
 
     /// `word_of` gives the address or the bits of each of the kernel's parameters.
-    pub fn launch(
-        &self,
-        queue: Queue,
-        word_of: impl Fn(usize) -> u64,
-        scratch: &[Arc<Storage>],
-    ) -> Result<()> {
+    pub fn launch(&self, word_of: impl Fn(usize) -> u64, scratch: &[Arc<Storage>]) -> Result<()> {
         self.steps.iter().try_for_each(|step| {
             let Command { executable, programs, .. } = &step.command;
-            executable.clone().launch(queue, *programs, &step.words(&word_of, scratch))
+            executable.clone().launch(*programs, &step.words(&word_of, scratch))
         })
     }
 
