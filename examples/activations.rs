@@ -44,7 +44,8 @@ fn run() -> Result<bool> {
                 let expected = reference(at(0), at(1));
                 (outputs[i].to_f64() - expected).abs() <= (expected.abs() / 128.0).max(1e-6)
             });
-            let (rate, verdict) = (2.0 * ($input.len() + out.len()) as f64 / seconds / 1e9, if within { "ok" } else { "WRONG" });
+            let rate = 2.0 * ($input.len() + out.len()) as f64 / seconds / 1e9;
+            let verdict = if within { "ok" } else { "WRONG" };
             println!("{:18} {config:24} {:9.1} us {rate:7.1} GB/s  {verdict}", $name, seconds * 1e6);
             right &= within;
         };

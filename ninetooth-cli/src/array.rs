@@ -26,7 +26,10 @@ macro_rules! typed {
                 type $name = $type;
                 $body
             })*
-            other => anyhow::bail!("it takes {}, not {other}", [$(stringify!($type)),*].join(", ").to_lowercase()),
+            other => {
+                let family = [$(stringify!($type)),*].join(", ").to_lowercase();
+                anyhow::bail!("it takes {family}, not {other}")
+            }
         }
     };
 }
@@ -68,8 +71,8 @@ impl Array {
     }
 
     pub fn cast(&self, dtype: DType) -> Result<Array> {
-        Ok(
-            typed!(Element, self.dtype, T => typed!(Element, dtype, U => ops::alloc::cast::<T, U>(self.get()?)?.into())),
-        )
+        typed!(Element, self.dtype, T => {
+            Ok(typed!(Element, dtype, U => ops::alloc::cast::<T, U>(self.get()?)?.into()))
+        })
     }
 }

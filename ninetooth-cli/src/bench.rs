@@ -91,7 +91,9 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
                     bytes as f64 / micros / 1e6
                 )?;
                 let us = json!({ "ninetooth": (micros * 100.0).round() / 100.0 });
-                let measured = json!({ "op": op, "dtype": dtype, "shape": shape, "bytes": bytes, "flops": 0, "us": us });
+                let measured = json!({
+                    "op": op, "dtype": dtype, "shape": shape, "bytes": bytes, "flops": 0, "us": us,
+                });
                 rows.push(
                     rest.clone()
                         .into_iter()

@@ -32,7 +32,8 @@ const TYPES: [(DType, &str); 12] = [
 
 macro_rules! numpy_typed {
     ($($rest:tt)*) => {
-        typed!([Bool bool, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64, F16 f16, F32 f32, F64 f64] $($rest)*)
+        typed!([Bool bool, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64,
+            F16 f16, F32 f32, F64 f64] $($rest)*)
     };
 }
 
@@ -96,7 +97,10 @@ fn parse(bytes: &[u8], start: usize, device: &Device) -> Result<Array> {
     let (shape, strides, order) = (sizes(file.shape()), sizes(file.strides()), file.order());
     numpy_typed!(dtype, T => {
         let tensor = Tensor::<T>::from_slice(device, &shape, &file.into_vec()?)?;
-        Ok(if order == Order::C { tensor } else { ops::alloc::copy(&tensor.as_strided(shape, strides, 0)?)? }.into())
+        match order {
+            Order::C => Ok(tensor.into()),
+            Order::Fortran => Ok(ops::alloc::copy(&tensor.as_strided(shape, strides, 0)?)?.into()),
+        }
     })
 }
 

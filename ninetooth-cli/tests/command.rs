@@ -224,7 +224,8 @@ fn arrange_prints_each_listed_case() {
 fn bench_checks_times_and_names_what_it_lacks() {
     let place = Place::new();
     let row = |op: &str, shape: &[usize]| json!({ "op": op, "dtype": "bf16", "shape": shape });
-    let ops = "silu_and_mul mul_and_silu gelu_and_mul gelu_tanh_and_mul fatrelu_and_mul gelu_new gelu_fast gelu_quick add \
+    let ops = "silu_and_mul mul_and_silu gelu_and_mul gelu_tanh_and_mul fatrelu_and_mul \
+        gelu_new gelu_fast gelu_quick add \
         softmax log_softmax rms_norm layer_norm transpose rope rope_interleaved teleport";
     let workloads: Vec<_> = ops
         .split(' ')

@@ -224,6 +224,7 @@ suffixes! {
     Space { Global => ".global", Contended => ".relaxed.gpu.global", Shared => ".shared" }
     AtomicKind { Add => ".add", Min => ".min", Max => ".max", CompareAndSwap => ".cas" }
     Rounding {
-        Exact => "", Nearest => ".rn", NearestInteger => ".rni", Floor => ".rmi", Ceil => ".rpi", Trunc => ".rzi"
+        Exact => "", Nearest => ".rn", NearestInteger => ".rni",
+        Floor => ".rmi", Ceil => ".rpi", Trunc => ".rzi"
     }
 }

@@ -22,7 +22,12 @@ pub fn applies(body: &mut Block, errors: &mut Errors) {
 
     impl VisitMut for Applies<'_> {
         fn visit_expr_call_mut(&mut self, call: &mut syn::ExprCall) {
-            let is_apply = matches!(&*call.func, Expr::Path(path) if path.path.segments.last().is_some_and(|last| last.ident == "apply"));
+            let is_apply = match &*call.func {
+                Expr::Path(path) => {
+                    path.path.segments.last().is_some_and(|last| last.ident == "apply")
+                }
+                _ => false,
+            };
             match call.args.last_mut() {
                 Some(closure @ Expr::Closure(_)) if is_apply => expression(closure, self.0),
                 _ => visit_mut::visit_expr_call_mut(self, call),
@@ -89,7 +94,12 @@ impl<'a> Rewriter<'a> {
         let [value, outcome] = ["value", "outcome"]
             .map(|name| Ident::new(name, if_token.span.resolved_at(Span::mixed_site())));
         let (tuple, pattern) = (state.tuple(), state.pattern());
-        let side = |body: TokenStream| quote_spanned!(if_token.span=> |#pattern| { let #value = #body; (#tuple, #value) });
+        let side = |body: TokenStream| {
+            quote_spanned! {if_token.span=> |#pattern| {
+                let #value = #body;
+                (#tuple, #value)
+            }}
+        };
         let (then, otherwise) = (side(quote!(#then_branch)), side(otherwise));
         let restore = state.assign(quote!(#outcome.0));
         quote_spanned! {if_token.span=> {
@@ -109,7 +119,12 @@ impl<'a> Rewriter<'a> {
             rewriter.visit_block_mut(body);
         });
         let (tuple, pattern) = (state.tuple(), state.pattern());
-        let call = quote_spanned!(for_token.span=> ::ninetooth::control::for_each(#range, #tuple, |#pat, #pattern| { let () = #body; #tuple }));
+        let call = quote_spanned! {for_token.span=>
+            ::ninetooth::control::for_each(#range, #tuple, |#pat, #pattern| {
+                let () = #body;
+                #tuple
+            })
+        };
         let assigned = state.assign(call);
         Some(quote!({ #assigned }))
     }
@@ -149,7 +164,11 @@ impl<'a> Rewriter<'a> {
         });
         let (tuple, pattern) = (state.tuple(), state.pattern());
         let assigned = state.assign(quote_spanned! {while_token.span=>
-            ::ninetooth::control::while_loop(#tuple, |#pattern| { let _ = &#tuple; #cond }, |#pattern| { let () = #body; #tuple })
+            ::ninetooth::control::while_loop(
+                #tuple,
+                |#pattern| { let _ = &#tuple; #cond },
+                |#pattern| { let () = #body; #tuple },
+            )
         });
         quote!({ #assigned })
     }

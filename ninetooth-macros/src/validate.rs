@@ -8,7 +8,8 @@ use crate::parse::{Entry, Kind, Parameter, argument_of, kind_of};
 pub fn kernel(function: &ItemFn, parameters: &[Parameter], errors: &mut Errors) {
     let signature = &function.sig;
     if let ReturnType::Type(_, ty) = &signature.output {
-        errors.at(ty, "a kernel returns nothing: it writes to `&mut Tensor` parameters, and its launch gives a `Result`");
+        let instead = "it writes to `&mut Tensor` parameters, and its launch gives a `Result`";
+        errors.at(ty, format!("a kernel returns nothing: {instead}"));
     }
     let plain =
         signature.constness.is_none() && signature.asyncness.is_none() && signature.abi.is_none();

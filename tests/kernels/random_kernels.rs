@@ -32,10 +32,13 @@ fn random_step(random: &mut SmallRng, shape: &[usize]) -> Value {
     match random.random_range(0..if rank == 0 { 1 } else { 11 }) {
         0 => json!({ "op": "unsqueeze", "dim": dim }),
         1 | 2 => {
-            json!({ "op": "tile", "tile_shape": sizes.iter().map(|&size| if size == 3 { -1 } else { size }).collect::<Vec<_>>() })
+            let sizes: Vec<_> =
+                sizes.iter().map(|&size| if size == 3 { -1 } else { size }).collect();
+            json!({ "op": "tile", "tile_shape": sizes })
         }
         3 => {
-            json!({ "op": "tile", "tile_shape": sizes, "strides": steps, "dilation": dilations, "floor_mode": random.random::<bool>() })
+            json!({ "op": "tile", "tile_shape": sizes, "strides": steps, "dilation": dilations,
+                "floor_mode": random.random::<bool>() })
         }
         4 => json!({ "op": "permute", "dims": order }),
         5 => {
@@ -43,10 +46,12 @@ fn random_step(random: &mut SmallRng, shape: &[usize]) -> Value {
         }
         6 => json!({ "op": "pad", "pad": before.iter().zip(&after).collect::<Vec<_>>() }),
         7 => {
-            json!({ "op": "slice", "dim": dim, "start": random.random_range(-4..3), "step": ([-2, -1, 1, 2].choose(random)) })
+            json!({ "op": "slice", "dim": dim, "start": random.random_range(-4..3),
+                "step": ([-2, -1, 1, 2].choose(random)) })
         }
         8 => {
-            json!({ "op": "expand", "shape": shape.iter().map(|&size| if size == 1 { 3 } else { -1 }).collect::<Vec<_>>() })
+            let sizes: Vec<_> = shape.iter().map(|&size| if size == 1 { 3 } else { -1 }).collect();
+            json!({ "op": "expand", "shape": sizes })
         }
         9 => json!({ "op": "index", "dim": dim, "index": random.random_range(-1..2) }),
         _ => json!({ "op": "ravel" }),

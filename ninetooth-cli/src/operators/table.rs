@@ -33,7 +33,8 @@ fn make_or_fill<T: Element>(
 /// Each row is some names, their family, inputs, outputs, settings and shapes, and then either the
 /// arguments after the first, or a word for a function of that name below.
 macro_rules! operators {
-    ($c:ident $type:ident $($($name:ident)+: $family:ident, $inputs:tt -> $outputs:literal, $settings:expr, $shapes:ident, $how:tt;)*) => {
+    ($c:ident $type:ident $($($name:ident)+: $family:ident, $inputs:tt -> $outputs:literal,
+        $settings:expr, $shapes:ident, $how:tt;)*) => {
         pub static OPERATORS: &[Operator] = &[$($(Operator {
             name: stringify!($name),
             inputs: &$inputs,
@@ -45,7 +46,9 @@ macro_rules! operators {
         },)+)*];
     };
     (@run $c:ident $name:ident $family:ident $type:ident ($($argument:expr),*)) => {
-        typed!($family, $c.inputs[0].dtype, $type => call!($name, $c, $c.inputs[0].get::<$type>()? $(, $argument)*))
+        typed!($family, $c.inputs[0].dtype, $type => {
+            call!($name, $c, $c.inputs[0].get::<$type>()? $(, $argument)*)
+        })
     };
     (@run $c:ident $name:ident $family:ident $type:ident own) => {
         typed!($family, $c.inputs[0].dtype, $type => $name::<$type>($c))
@@ -69,7 +72,8 @@ operators! { c T
     fused_add_rms_norm: Float, ["x", "residual", "weight"] -> 2, EPS, RESIDUAL, own;
     layer_norm: Float, ["x", "weight?", "bias?"] -> 1, EPS, ROWS,
         (optional(&c.inputs, 1)?, optional(&c.inputs, 2)?, c.settings.get("eps")?);
-    rope rope_interleaved: Float, ["x", "sin", "cos"] -> 1, [], ROPE, (c.inputs[1].get::<T>()?, c.inputs[2].get()?);
+    rope rope_interleaved: Float, ["x", "sin", "cos"] -> 1, [], ROPE,
+        (c.inputs[1].get::<T>()?, c.inputs[2].get()?);
     max_pool2d avg_pool2d: Float, ["x"] -> 1, POOL, SAME, (c.settings.pool()?);
     copy transpose: Element, ["x"] -> 1, [], SAME, ();
     cast: Element, ["x"] -> 1, [("dtype", "f32")], SAME, untyped;
@@ -78,10 +82,13 @@ operators! { c T
     cumsum: Number, ["x"] -> 1, [("dim", "-1")], SAME, (c.settings.get("dim")?);
     embedding: Number, ["weight", "ids"] -> 1, [], EMBEDDING, (c.inputs[1].get::<i64>()?);
     kv_cache_append: Float, ["keys", "values", "slots", "key_cache", "value_cache"] -> 2, [], CACHE, own;
-    dropout: Float, ["x"] -> 1, [("p", "0.5"), ("seed", "0")], SAME, (c.settings.get("p")?, c.settings.get("seed")?);
+    dropout: Float, ["x"] -> 1, [("p", "0.5"), ("seed", "0")], SAME,
+        (c.settings.get("p")?, c.settings.get("seed")?);
     neg abs sign relu: Number, ["x"] -> 1, [], SAME, ();
-    floor ceil round recip sqrt rsqrt exp log sin cos tanh erf sigmoid silu gelu: Float, ["x"] -> 1, [], SAME, ();
-    add sub mul div rem minimum maximum eq ne lt le gt ge: Number, ["a", "b"] -> 1, [], SAME, (c.inputs[1].get()?);
+    floor ceil round recip sqrt rsqrt exp log sin cos tanh erf sigmoid silu gelu:
+        Float, ["x"] -> 1, [], SAME, ();
+    add sub mul div rem minimum maximum eq ne lt le gt ge:
+        Number, ["a", "b"] -> 1, [], SAME, (c.inputs[1].get()?);
     pow: Float, ["a", "b"] -> 1, [], SAME, (c.inputs[1].get()?);
     bitand bitor bitxor: Logical, ["a", "b"] -> 1, [], SAME, (c.inputs[1].get()?);
 }

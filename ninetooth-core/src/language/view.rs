@@ -40,16 +40,9 @@ pub struct Write;
     label = "its tensor is a `&` parameter",
     note = "declare the parameter as `&mut Tensor<_>`"
 )]
-pub trait Writable {
-    #[doc(hidden)]
-    fn only_write(_: Write) -> Self;
-}
+pub trait Writable {}
 
-impl Writable for Write {
-    fn only_write(write: Write) -> Write {
-        write
-    }
-}
+impl Writable for Write {}
 
 impl<T, A> Clone for View<T, A> {
     fn clone(&self) -> Self {

@@ -153,7 +153,10 @@ impl Expr {
 
     /// Whether a coefficient is so large that it may have saturated.
     pub fn may_have_saturated(&self) -> bool {
-        let inside = |atom: &Atom| matches!(atom.node(), Node::Binary(_, a, b) if a.may_have_saturated() || b.may_have_saturated());
+        let inside = |atom: &Atom| match atom.node() {
+            Node::Symbol(_) => false,
+            Node::Binary(_, a, b) => a.may_have_saturated() || b.may_have_saturated(),
+        };
         self.all_terms().any(|term| term.coefficient.unsigned_abs() >= 1 << 61)
             || self.atoms().any(inside)
     }

@@ -162,7 +162,10 @@ impl Builder {
                     Some(_) => Some(then),
                     None => {
                         let same = |inner: &[Value]| inner[0] == condition && inner[2] == otherwise;
-                        let again = matches!(self.definition(then), Some(Op::Map(Operator::Select, inner)) if same(inner));
+                        let again = match self.definition(then) {
+                            Some(Op::Map(Operator::Select, inner)) => same(inner),
+                            _ => false,
+                        };
                         (again || then == otherwise).then_some(then)
                     }
                 }

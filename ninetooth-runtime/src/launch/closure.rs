@@ -83,7 +83,8 @@ pub trait Parameter: 'static {
 }
 
 macro_rules! parameter {
-    ($([$($generics:tt)*] $type:ty, $argument:ty, |$passed:ident| $pass:expr, |$index:ident, $name:pat_param| $declare:expr;)*) => {$(
+    ($([$($generics:tt)*] $type:ty, $argument:ty, |$passed:ident| $pass:expr,
+        |$index:ident, $name:pat_param| $declare:expr;)*) => {$(
         impl<$($generics)*> Parameter for $type {
             type Argument<'a> = $argument;
 
