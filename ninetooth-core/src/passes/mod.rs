@@ -104,8 +104,7 @@ impl Program {
 impl IndexWidth {
     /// The least width in which none of these expressions overflows for these arguments.
     pub fn needed(index_maps: &[Expr], arguments: &[i64]) -> Result<IndexWidth> {
-        let known =
-            |var| if let Var::Argument(index) = var { Some(arguments[index]) } else { None };
+        let known = |var: Var| var.among(arguments);
         let magnitude = index_maps.iter().map(|expr| expr.magnitude(&known)).max().unwrap_or(0);
         ensure!(magnitude < 1 << 62, Shape, "the kernel's index arithmetic could overflow 64 bits");
         // Lowering simplifies again, which may move a constant of up to a tile's size.
@@ -115,7 +114,7 @@ impl IndexWidth {
 
 /// The value of a specialised expression, with anything but the arguments at 0.
 pub fn evaluate(expr: &Expr, arguments: &[i64]) -> i64 {
-    expr.evaluate(&|var| if let Var::Argument(index) = var { arguments[index] } else { 0 })
+    expr.evaluate(&|var| var.among(arguments).unwrap_or(0))
 }
 
 impl fmt::Display for Program {

@@ -82,9 +82,7 @@ impl Model {
         for statement in &block.statements {
             match &statement.op {
                 Op::For { start, end, body, .. } => {
-                    let known = |var| {
-                        if let Var::Argument(index) = var { Some(arguments[index]) } else { None }
-                    };
+                    let known = |var: Var| var.among(arguments);
                     let trips = (end - start).range_given(&known).high.clamp(0, 1 << 24);
                     self.count(program, arguments, body, runs * trips as f64, moved);
                 }

@@ -104,6 +104,11 @@ pub enum Var {
 }
 
 impl Var {
+    /// Its value, if it is one of these arguments.
+    pub fn among(self, arguments: &[i64]) -> Option<i64> {
+        if let Var::Argument(index) = self { Some(arguments[index]) } else { None }
+    }
+
     /// Whether the host knows the value before the launch.
     pub fn is_host(self) -> bool {
         matches!(self, Var::Argument(_) | Var::Meta(_))

@@ -314,7 +314,7 @@ impl Signature {
 }
 
 fn evaluate(size: &Expr, values: &[i64]) -> i64 {
-    size.evaluate(&|var| if let Var::Argument(index) = var { values[index] } else { 0 })
+    size.evaluate(&|var| var.among(values).unwrap_or(0))
 }
 
 impl fmt::Display for Signature {
