@@ -58,7 +58,8 @@ fn column_count(length: Sym) -> (Sym, Sym) {
 }
 
 /// For `c = a b`, with a program for each `"bm"` by `"bn"` tile of `c`. It gets the matching rows of
-/// `a` and columns of `b`, each as a level of tiles that are `"bk"` deep.
+/// `a` and columns of `b`, each as a level of tiles that are `"bk"` deep. Dimensions before the last
+/// two are batches, which all three share.
 #[track_caller]
 pub fn matrix_product<T: Element, U: Element, V: Element, A, B, C>(
     a: View<T, A>,
@@ -66,10 +67,28 @@ pub fn matrix_product<T: Element, U: Element, V: Element, A, B, C>(
     c: View<V, C>,
 ) -> (View<T, A>, View<U, B>, View<V, C>) {
     let (bm, bn, bk) = (block_size("bm"), block_size("bn"), block_size("bk"));
-    let c = c.tile((bm, bn));
-    let a = a.tile((bm, bk)).tile((1, ..)).expand((.., c.size(1))).inner(|a| a.squeeze(0));
-    let b = b.tile((bk, bn)).tile((.., 1)).expand((c.size(0), ..)).inner(|b| b.squeeze(1));
+    let c = matrices(c, (bm, bn));
+    let a = along(matrices(a, (bm, bk)), -1).expand(c.shape());
+    let b = along(matrices(b, (bk, bn)), -2).expand(c.shape());
     (a, b, c)
+}
+
+/// Cuts the last two dimensions into tiles of two dimensions. The others only count tiles.
+#[track_caller]
+pub fn matrices<T: Element, A>(view: View<T, A>, tile: impl Sizes) -> View<T, A> {
+    let batch = view.rank().saturating_sub(2);
+    view.tile((vec![1; batch], tile)).inner(|tile| tile.squeeze((0..batch).collect::<Vec<_>>()))
+}
+
+/// Makes one dimension a level of its own, to walk with `at`, and leaves a size of 1 in its place.
+#[track_caller]
+pub fn along<T: Element, A>(view: View<T, A>, dim: isize) -> View<T, A> {
+    let rank = view.rank() as isize;
+    let is_other = |own: &isize| *own != dim && *own != dim + rank;
+    let sizes: Vec<_> = (0..rank).map(|own| is_other(&own).then_some(1)).collect();
+    // A dimension that the view lacks is for `size` to refuse.
+    view.size(dim);
+    view.tile(sizes).inner(|level| level.squeeze((0..rank).filter(is_other).collect::<Vec<_>>()))
 }
 
 /// The windows that convolution and pooling slide over the last two dimensions, as one level:

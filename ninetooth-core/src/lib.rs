@@ -17,6 +17,7 @@ pub mod space;
 pub mod layout;
 pub mod lower;
 pub mod ptx;
+pub mod schedule;
 #[cfg(feature = "simulator")]
 pub mod simulator;
 pub mod thread;

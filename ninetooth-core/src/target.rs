@@ -28,7 +28,7 @@ const fn arch(name: &'static str, capability: u32, ptx_version: &'static str) ->
 const KNOWN: [Arch; 9] = [
     arch("sm_70", 70, "6.3"),
     arch("sm_75", 75, "6.3"),
-    arch("sm_80", 80, "7.0"),
+    arch("sm_80", 80, "7.1"),
     arch("sm_86", 86, "7.1"),
     arch("sm_89", 89, "7.8"),
     arch("sm_90", 90, "7.8"),
@@ -57,6 +57,16 @@ impl Arch {
     /// Whether a launch may begin while the one before it ends.
     pub fn has_dependent_launch(self) -> bool {
         self.capability >= 90
+    }
+
+    /// Whether it has `mma.sync` on 16-row fragments, `cp.async` and barriers in shared memory.
+    pub fn has_pipelines(self) -> bool {
+        self.capability >= 80
+    }
+
+    /// Whether we use `wgmma`, tensor maps, clusters and `setmaxnreg` on it.
+    pub fn is_hopper(self) -> bool {
+        self.name == "sm_90a"
     }
 
     /// Bytes of shared memory that one block may have.

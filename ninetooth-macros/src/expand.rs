@@ -84,6 +84,12 @@ pub fn kernel(function: &ItemFn, parameters: &[Parameter], sound: bool) -> Token
 struct Borrow<'a>(&'a Lifetime);
 
 impl VisitMut for Borrow<'_> {
+    fn visit_lifetime_mut(&mut self, lifetime: &mut Lifetime) {
+        if lifetime.ident == "_" {
+            *lifetime = self.0.clone();
+        }
+    }
+
     fn visit_type_reference_mut(&mut self, reference: &mut TypeReference) {
         reference.lifetime = Some(self.0.clone());
         visit_mut::visit_type_reference_mut(self, reference);

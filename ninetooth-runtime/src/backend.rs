@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ninetooth_core::passes::{IndexWidth, Program};
+use ninetooth_core::schedule::Mapping;
 use ninetooth_core::thread::{Kernel, Parameter};
-use ninetooth_core::{Arch, Result, Target, ensure, lower, ptx};
+use ninetooth_core::{Arch, Result, Target, lower, ptx};
 
 use crate::cache::Cache;
 
@@ -71,7 +72,7 @@ pub struct Build<'a> {
     /// Legalised for the backend's target.
     pub programs: Vec<Program>,
     pub widths: &'a [IndexWidth],
-    pub warps: usize,
+    pub mapping: Mapping,
     pub cache: &'a Cache,
 }
 
@@ -139,17 +140,10 @@ impl Description {
 impl Build<'_> {
     /// The code for a GPU, if it fits.
     pub fn for_gpu(&self, arch: Arch, shared_limit: usize) -> Result<(Vec<Kernel>, ptx::Module)> {
-        let mut kernels = Vec::new();
-        for (program, &width) in self.programs.iter().zip(self.widths) {
-            let kernel = lower::lower(program, arch, self.warps, width)?;
-            ensure!(
-                kernel.shared_bytes <= shared_limit,
-                Config,
-                "the config needs {} bytes of shared memory, and the device has {shared_limit}",
-                kernel.shared_bytes
-            );
-            kernels.push(kernel);
-        }
+        let lower =
+            |(program, &width)| lower::lower(program, arch, self.mapping, width, shared_limit);
+        let kernels =
+            self.programs.iter().zip(self.widths).map(lower).collect::<Result<Vec<_>>>()?;
         let module = ptx::print(self.name, &kernels, arch);
         Ok((kernels, module))
     }

@@ -2,7 +2,7 @@
 
 use super::elementwise::{binary_table, unary_table};
 use super::reduction::along;
-use crate::ops::{self, Pool};
+use crate::ops::{self, Conv, Epilogue, Pool};
 use crate::prelude::*;
 use crate::{Error, ErrorKind, Logical, Result};
 
@@ -45,6 +45,18 @@ allocating! {
     rope_interleaved[T: Float, U: Float](x, sin: &Tensor<U>, cos: &Tensor<U>) -> T, x.shape();
     max_pool2d[T: Float](x, windows: Pool) -> T, windows.output_shape(x.shape())?;
     avg_pool2d[T: Float](x, windows: Pool) -> T, windows.output_shape(x.shape())?;
+    mm[T: Number](a, b: &Tensor<T>) -> T, widened(a, b.shape().last());
+    mm_split_k[T: Number](a, b: &Tensor<T>) -> T, widened(a, b.shape().last());
+    bmm[T: Number](a, b: &Tensor<T>) -> T, widened(a, b.shape().last());
+    addmm[T: Float](input, a: &Tensor<T>, b: &Tensor<T>, beta: f64, alpha: f64) -> T, widened(a, b.shape().last());
+    linear[T: Number](x, weight: &Tensor<T>, bias: Option<&Tensor<T>>) -> T, widened(x, weight.shape().first());
+    linear_with[T: Number](x, weight: &Tensor<T>, bias: Option<&Tensor<T>>, epilogue: &Epilogue<T>) -> T,
+        widened(x, weight.shape().first());
+    linear_int4[T: Float](x, weight: &Tensor<u8>, scales: &Tensor<T>, zero_points: Option<&Tensor<T>>) -> T,
+        widened(x, weight.shape().first());
+    gated_mlp[T: Float](x, weight: &Tensor<T>) -> T, widened(x, weight.shape().first().map(|rows| rows / 2).as_ref());
+    conv2d[T: Float](x, weight: &Tensor<T>, bias: Option<&Tensor<T>>, conv: Conv) -> T,
+        conv.output_shape(x.shape(), weight.shape())?;
     copy[T: Element](x) -> T, x.shape();
     transpose[T: Element](x) -> T, x.transpose(-2, -1)?.shape();
     sum[T: Number](x, dim: Option<isize>) -> T, reduced(x, dim)?;
@@ -88,6 +100,12 @@ fn halved<T: Element>(x: &Tensor<T>) -> Vec<usize> {
     let mut shape = x.shape().to_vec();
     shape.last_mut().into_iter().for_each(|width| *width /= 2);
     shape
+}
+
+/// The shape of `x`, with another last size. A rank that makes no sense is left for the kernel to refuse.
+fn widened<T: Element>(x: &Tensor<T>, width: Option<&usize>) -> Vec<usize> {
+    let rows = x.shape().split_last().map_or(&[][..], |(_, rows)| rows);
+    rows.iter().chain(width).copied().collect()
 }
 
 fn reduced<T: Element>(x: &Tensor<T>, dim: Option<isize>) -> Result<Vec<usize>> {

@@ -6,9 +6,12 @@
 
 mod activation;
 pub mod alloc;
+mod conv;
 mod copy;
 mod elementwise;
 mod indexing;
+mod linear;
+mod matmul;
 mod norm;
 mod pool;
 mod reduction;
@@ -16,9 +19,12 @@ mod rope;
 mod softmax;
 
 pub use activation::*;
+pub use conv::{Conv, conv2d};
 pub use copy::{copy, transpose};
 pub use elementwise::*;
 pub use indexing::*;
+pub use linear::*;
+pub use matmul::*;
 pub use norm::*;
 pub use pool::{Pool, avg_pool2d, max_pool2d};
 pub use reduction::{argmax, cumsum, max, mean, sum};

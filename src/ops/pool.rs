@@ -62,7 +62,7 @@ impl Pool {
 
 /// Two settings as one `constexpr` value.
 #[derive(Clone, Copy)]
-struct Pair([u16; 2]);
+pub(super) struct Pair(pub [u16; 2]);
 
 impl Constexpr for Pair {
     fn key(self) -> u64 {

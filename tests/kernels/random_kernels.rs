@@ -16,7 +16,7 @@ use crate::arrangements::copy_through;
 use crate::support::*;
 
 fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("NINETOOTH_TEST_CASES").map_or(120, |count| count.parse().unwrap())
+    0..cases(120) as u64
 }
 
 /// A step that suits a level of this shape.

@@ -187,3 +187,29 @@ pub fn running(values: &[f64], f: fn(f64, f64) -> f64) -> Vec<f64> {
     };
     values.iter().scan(0.0, step).collect()
 }
+
+/// The product of row-major matrices of `[m, k]` and `[k, n]`.
+pub fn multiplied(a: &[f64], b: &[f64], [m, n, k]: [usize; 3]) -> Vec<f64> {
+    let mut sums = vec![0.0; m * n];
+    for (at, a) in a.iter().enumerate() {
+        let row = sums[at / k * n..][..n].iter_mut();
+        row.zip(&b[at % k * n..]).for_each(|(sum, b)| *sum += a * b);
+    }
+    sums
+}
+
+/// How many cases a sampling test takes.
+pub fn cases(usual: usize) -> usize {
+    std::env::var("NINETOOTH_TEST_CASES").map_or(usual, |count| count.parse().unwrap())
+}
+
+/// On a GPU, compiling is what takes time, and each core can do its share.
+pub fn in_parallel<T: Sync>(items: &[T], test: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+    let threads =
+        if on_gpu() { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 };
+    let share = |first| items.iter().skip(first).step_by(threads).try_for_each(&test);
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..threads).map(|first| scope.spawn(move || share(first))).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+    })
+}

@@ -5,6 +5,7 @@
 
 mod across;
 mod control;
+mod dot;
 mod evaluate;
 mod maths;
 mod operators;
@@ -20,6 +21,7 @@ mod view_access;
 pub use across::{reduce, scan};
 pub use control::{Apply, Arranged, Branch, Counted, Merge, Repeat, State};
 pub use control::{apply, for_each, if_else, range, select, while_loop};
+pub use dot::{dot, dot_tf32};
 pub use evaluate::{Evaluation, evaluate};
 pub use operators::{Compare, Equate, Logic, Operand, Unify};
 pub use random::{philox, random, random_normal};

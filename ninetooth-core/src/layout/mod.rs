@@ -16,13 +16,17 @@
 //! 5120 is 5 x 1024: its three top bits always go to registers, and those past 5 are left out.
 
 mod linear;
+mod panels;
 mod points;
+mod product;
 mod shared;
 #[cfg(test)]
 mod tests;
 
 pub use linear::{LinearMap, bits};
+pub use panels::{PERIOD, Panels};
 pub use points::{Affine, Points};
+pub use product::Unit;
 pub use shared::SharedLayout;
 
 use crate::symbolic::{Expr, Var};

@@ -55,6 +55,12 @@ impl Points {
         ((point & self.axis(axis)) >> self.shift(axis)) as usize
     }
 
+    pub fn point(&self, coordinates: &[usize]) -> u64 {
+        let placed =
+            coordinates.iter().enumerate().map(|(axis, &at)| (at as u64) << self.shift(axis));
+        placed.sum()
+    }
+
     pub fn contains(&self, point: u64) -> bool {
         (0..self.rank()).all(|axis| self.coordinate(point, axis) < self.extents[axis])
     }

@@ -31,9 +31,13 @@ impl<'a> Lowering<'a> {
             let empty = self.emitter.compare(Comparison::LessEqual, ty, limit, first);
             self.emitter.branch_if(empty, done);
         }
+        let lag = self.lag(body);
         self.emitter.mark(Opcode::Label(again));
         self.repeated(body, |lowering| {
-            lowering.block(body);
+            match &lag {
+                Some(lag) => lowering.overlapped_turn(body, lag),
+                None => lowering.block(body),
+            }
             lowering.hand_over(&carried, &body.yields);
             let next =
                 lowering.emitter.compute(Opcode::Add, ty, &[index.into(), Operand::Immediate(1)]);
@@ -41,6 +45,7 @@ impl<'a> Lowering<'a> {
             lowering.emitter.assign(index, next);
             lowering.emitter.branch_if(more, again);
         });
+        lag.iter().for_each(|lag| self.catch_up(lag));
         self.emitter.mark(Opcode::Label(done));
     }
 

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Fragment, Lowering, class_of};
 use crate::element::DType;
-use crate::layout::{Affine, LANE_BITS, Layout, LinearMap, SharedLayout, Spread, bits};
+use crate::layout::{Affine, LANE_BITS, Layout, LinearMap, PERIOD, SharedLayout, Spread, bits};
 use crate::symbolic::Expr;
 use crate::thread::Operand::Immediate;
 use crate::thread::*;
@@ -19,24 +19,29 @@ const PRIVATE_BYTES: usize = 2048;
 
 #[derive(Default)]
 pub struct Allocator {
+    start: usize,
     private: usize,
     common: usize,
 }
 
 impl Allocator {
-    pub fn bytes(&self) -> usize {
-        if self.common > 0 { PRIVATE_BYTES + self.common } else { self.private }
+    pub fn after(end: usize) -> Allocator {
+        Allocator { start: end.next_multiple_of(PERIOD), ..Allocator::default() }
+    }
+
+    pub fn end(&self) -> usize {
+        self.start + if self.common > 0 { PRIVATE_BYTES + self.common } else { self.private }
     }
 
     /// The place of a buffer, and whether it has been used before.
-    fn allocate(&mut self, bytes: usize) -> (usize, bool) {
-        if self.private + bytes <= PRIVATE_BYTES {
+    fn allocate(&mut self, bytes: usize, aligned: bool) -> (usize, bool) {
+        if self.private + bytes <= PRIVATE_BYTES && !aligned {
             self.private += bytes;
-            return (self.private - bytes, false);
+            return (self.start + self.private - bytes, false);
         }
         let used = self.common > 0;
         self.common = self.common.max(bytes);
-        (PRIVATE_BYTES, used)
+        (self.start + PRIVATE_BYTES, used)
     }
 }
 
@@ -229,10 +234,7 @@ impl Lowering<'_> {
             .zip(layouts)
             .map(|((dtype, _), shared)| (shared.elements * dtype.size()).max(16));
         let sizes: Vec<_> = sizes.collect();
-        let (mut start, used) = self.shared.allocate(sizes.iter().sum());
-        if used || self.loops > 0 {
-            self.emitter.mark(Opcode::Barrier);
-        }
+        let mut start = self.scratch(sizes.iter().sum(), false);
         let (first_copy, mut starts) = (self.is_first(held.copies()), Vec::new());
         let places: FxHashMap<u64, usize> = held.points.iter().copied().zip(0..).collect();
         for (((dtype, registers), shared), size) in columns.iter().zip(layouts).zip(sizes) {
@@ -248,8 +250,7 @@ impl Lowering<'_> {
             starts.push(start);
             start += size;
         }
-        self.emitter.mark(Opcode::Barrier);
-        self.unordered.clear();
+        self.barrier();
         starts
     }
 
@@ -264,17 +265,36 @@ impl Lowering<'_> {
         let in_bytes = LinearMap::new(
             shared.offsets.columns().iter().map(|c| c * dtype.size() as u64).collect(),
         );
-        let (of_thread, constant) = (spread.threads.then(&in_bytes), in_bytes.apply(point));
+        let base = self.emitter.special(Special::SharedBase);
+        let (address, offset) =
+            self.swizzled(base, &spread.threads.then(&in_bytes), in_bytes.apply(point));
+        (address, Memory { space: Space::Shared, offset: (start + offset) as i32 })
+    }
+
+    /// A register and a constant whose sum is `base + (of_thread(thread) ^ constant)`.
+    pub(super) fn swizzled(
+        &mut self,
+        base: Operand,
+        of_thread: &LinearMap,
+        constant: u64,
+    ) -> (Operand, usize) {
         // Where the two have no bit in common, XOR is the addition that an address has for free.
         let flipped = constant & of_thread.support();
-        let offset = self.of_thread(&of_thread);
+        let offset = self.of_thread(of_thread);
         let offset =
             self.emitter.compute(Opcode::Xor, Type::Bits(32), &[offset, Immediate(flipped)]);
-        let base = self.emitter.special(Special::SharedBase);
-        let address = self.emitter.compute(Opcode::Add, Type::Unsigned(32), &[base, offset]);
         (
-            address,
-            Memory { space: Space::Shared, offset: (start as u64 + (constant ^ flipped)) as i32 },
+            self.emitter.compute(Opcode::Add, Type::Unsigned(32), &[base, offset]),
+            (constant ^ flipped) as usize,
         )
+    }
+
+    /// The place of a buffer that no thread is still reading. If `aligned`, panels can start there.
+    pub(super) fn scratch(&mut self, bytes: usize, aligned: bool) -> usize {
+        let (start, used) = self.shared.allocate(bytes, aligned);
+        if used || self.loops > 0 {
+            self.barrier();
+        }
+        start
     }
 }

@@ -16,18 +16,23 @@ use crate::thread::*;
 use crate::tile::named_values;
 
 impl Lowering<'_> {
-    /// Finds the thread's number and the program's place in the grid.
-    pub(super) fn locate(&mut self) {
-        for (var, special) in
-            [(Var::Thread, Special::Thread), (Var::Program(usize::MAX), Special::Block)]
-        {
-            let register = self.emitter.special(special);
-            let index = self.resized(register, Type::Unsigned(32), self.index_type);
-            self.variables.insert(var, index);
-        }
-        let grid = &self.program.grid;
-        let block = Expr::index(Var::Program(usize::MAX), grid.iter().product::<Expr>());
-        for (axis, coordinate) in block.unravel(grid).iter().enumerate() {
+    /// Gives index maps the thread's number, and a symbol for a row-major position in a grid.
+    pub(super) fn start_turn(&mut self, position: Operand, grid: &[Expr]) -> Expr {
+        const TURN: Var = Var::Program(usize::MAX);
+        self.bind(Var::Thread, self.team.thread);
+        self.bind(TURN, position);
+        Expr::index(TURN, grid.iter().product::<Expr>())
+    }
+
+    /// Makes a variable stand for an unsigned 32-bit value.
+    pub(super) fn bind(&mut self, var: Var, value: Operand) {
+        let index = self.resized(value, Type::Unsigned(32), self.index_type);
+        self.variables.insert(var, index);
+    }
+
+    /// Says where in the grid the program is.
+    pub(super) fn locate(&mut self, coordinates: &[Expr]) {
+        for (axis, coordinate) in coordinates.iter().enumerate() {
             let index = self.index(coordinate);
             self.variables.insert(Var::Program(axis), index);
         }
@@ -202,10 +207,14 @@ impl Lowering<'_> {
 
     /// A linear map of the thread's number, in 32 bits.
     pub(super) fn of_thread(&mut self, map: &LinearMap) -> Operand {
-        let (bits, thread) = (Type::Bits(32), self.emitter.special(Special::Thread));
+        self.linear(map, self.team.thread)
+    }
+
+    pub(super) fn linear(&mut self, map: &LinearMap, input: Operand) -> Operand {
+        let bits = Type::Bits(32);
         map.fields().into_iter().fold(ZERO, |sum, field| {
             let mask = Immediate(((1 << field.length) - 1) << field.from);
-            let kept = self.emitter.compute(Opcode::And, bits, &[thread, mask]);
+            let kept = self.emitter.compute(Opcode::And, bits, &[input, mask]);
             let (opcode, ty) = if field.to > field.from {
                 (Opcode::Shl, bits)
             } else {
@@ -222,7 +231,7 @@ impl Lowering<'_> {
 
     /// Whether this thread is the first of those whose numbers differ only in `copies`.
     pub(super) fn is_first(&mut self, copies: u64) -> Operand {
-        let thread = self.emitter.special(Special::Thread);
+        let thread = self.team.thread;
         match self.emitter.compute(Opcode::And, Type::Bits(32), &[thread, Immediate(copies)]) {
             ZERO => TRUE,
             copy => self.emitter.compare(Comparison::Equal, Type::Unsigned(32), copy, ZERO),

@@ -25,7 +25,7 @@ pub struct Vector {
     /// Whether all of them are to be moved.
     pub whole: Operand,
     /// Whether only some may be.
-    astride: Operand,
+    pub astride: Operand,
 }
 
 /// What decides whether each register of a fragment is moved.
@@ -106,6 +106,8 @@ impl<'a> Lowering<'a> {
         let points = &layout.spread.points;
         let offsets = self.at_points(&self.program.offset(access), layout);
         let active = if by_first { self.is_first(layout.spread.copies()) } else { TRUE };
+        let active =
+            if statement.op.writes() { self.emitter.and(active, self.team.writes) } else { active };
         let masks = access.mask.map_or(vec![TRUE; points.len()], |mask| self.value(mask, layout));
         let guards = Guards {
             tests: access.guards.iter().map(|guard| self.at_points(guard, layout)).collect(),
@@ -243,7 +245,7 @@ impl<'a> Lowering<'a> {
     }
 
     /// Joins values of `bits` bits until they are words, or only one is left.
-    fn pack(&mut self, parts: &[Operand], bits: u32) -> Vec<Operand> {
+    pub(super) fn pack(&mut self, parts: &[Operand], bits: u32) -> Vec<Operand> {
         if bits >= 32 || parts.len() == 1 {
             return parts.to_vec();
         }

@@ -8,11 +8,18 @@ mod arithmetic;
 mod atomic;
 mod control;
 mod exchange;
+mod fetch;
 mod index;
 mod memory;
 mod ordering;
+mod outlets;
+mod overlap;
+mod panels;
 mod plan;
+mod product;
 mod reduce;
+mod rings;
+mod roles;
 
 use std::rc::Rc;
 
@@ -21,18 +28,26 @@ use rustc_hash::FxHashMap;
 use crate::element::DType;
 use crate::layout::{Layout, Points};
 use crate::passes::{IndexWidth, Program};
+use crate::schedule::{Mapping, Schedule};
 use crate::symbolic::{Expr, Var};
 use crate::thread::{
-    Class, Emitter, Kernel, Opcode, Operand, ParameterSource, Scoped, Type, verify,
+    Class, Emitter, Kernel, Opcode, Operand, ParameterSource, Scoped, Special, Type, verify,
 };
 use crate::tile::{Block, Op, Statement, TileType, Value};
 use crate::{Arch, Result, ensure, error, limits};
+use plan::Plan;
 
 /// Bytes of parameters that every driver accepts.
 const PARAMETER_BYTES: usize = 4096;
 
-/// Lowers a program that has been legalised for `arch`.
-pub fn lower(program: &Program, arch: Arch, warps: usize, width: IndexWidth) -> Result<Kernel> {
+/// Lowers a program that has been legalised for `arch`, in at most `shared_limit` bytes.
+pub fn lower(
+    program: &Program,
+    arch: Arch,
+    mapping: Mapping,
+    width: IndexWidth,
+    shared_limit: usize,
+) -> Result<Kernel> {
     let mut types = program.function.types.iter();
     let repeats = |ty: &TileType| {
         ty.extents().iter().map(|extent| extent >> extent.trailing_zeros()).product::<usize>()
@@ -45,43 +60,42 @@ pub fn lower(program: &Program, arch: Arch, warps: usize, width: IndexWidth) -> 
             ty.shape
         ));
     }
-    let plan = plan::Plan::new(program, warps);
-    let mut lowering = Lowering {
-        program,
-        plan: &plan,
-        arch,
-        index_type: Type::Signed(if width == IndexWidth::Narrow { 32 } else { 64 }),
-        emitter: Emitter::default(),
-        homes: FxHashMap::default(),
-        copies: Scoped::default(),
-        indices: Scoped::default(),
-        variables: FxHashMap::default(),
-        locals: FxHashMap::default(),
-        shared: exchange::Allocator::default(),
-        unordered: Vec::new(),
-        loops: 0,
+    // The coordinates of a box have 32 bits.
+    let schedule = Schedule::new(program, arch, width == IndexWidth::Narrow);
+    let plan = Plan::new(program, mapping.warps, schedule.products(mapping.warps));
+    let lowering = Lowering::new(&schedule, &plan, mapping, width);
+    let kernel = if schedule.rings.is_empty() {
+        lowering.one_program()
+    } else {
+        lowering.in_roles(shared_limit)
     };
-    lowering.locate();
-    if arch.has_dependent_launch() {
-        lowering.emitter.mark(Opcode::LaunchDependents);
-        lowering.emitter.mark(Opcode::WaitForPrevious);
-    }
-    lowering.block(&program.function.body);
-    let kernel = lowering.emitter.finish(32 * warps, lowering.shared.bytes());
     debug_assert_eq!(verify(&kernel), Ok(()));
-    let fits = 8 * kernel.parameters.len() <= PARAMETER_BYTES;
+    let fits = 8 * kernel.parameters.len() + 128 * kernel.maps.len() <= PARAMETER_BYTES;
     ensure!(fits, Config, "the kernel needs over {PARAMETER_BYTES} bytes of parameters");
+    let bytes = kernel.shared_bytes;
+    ensure!(
+        bytes <= shared_limit,
+        Config,
+        "the config needs {bytes} bytes of shared memory, and the device has {shared_limit}"
+    );
     Ok(kernel)
 }
 
+/// The lowering of what one set of warps does.
 struct Lowering<'a> {
     program: &'a Program,
-    plan: &'a plan::Plan<'a>,
+    plan: &'a Plan<'a>,
+    schedule: &'a Schedule<'a>,
+    mapping: Mapping,
     arch: Arch,
+    width: IndexWidth,
     index_type: Type,
     emitter: Emitter,
+    team: roles::Team,
     /// Each value as its own statement made it.
     homes: FxHashMap<Value, Fragment>,
+    /// The tiles that are in shared memory.
+    stored: FxHashMap<Value, panels::Stored>,
     /// Values in other layouts.
     copies: Scoped<(Value, Rc<Layout>), Vec<Operand>>,
     indices: Scoped<Expr, Operand>,
@@ -90,6 +104,11 @@ struct Lowering<'a> {
     /// The `Var::Local` that stands for a register in index maps.
     locals: FxHashMap<Operand, Var>,
     shared: exchange::Allocator,
+    /// For each ring of the schedule.
+    cursors: Vec<rings::Cursor>,
+    /// Asynchronous products that nothing has waited for, the oldest first.
+    running: Vec<overlap::Running>,
+    outlets: Vec<outlets::Outlet<'a>>,
     /// Accesses that may have happened since the last barrier.
     unordered: Vec<&'a Statement>,
     /// How many loops are open.
@@ -104,8 +123,68 @@ struct Fragment {
 }
 
 impl<'a> Lowering<'a> {
+    fn new(
+        schedule: &'a Schedule<'a>,
+        plan: &'a Plan<'a>,
+        mapping: Mapping,
+        width: IndexWidth,
+    ) -> Self {
+        let mut emitter = Emitter::default();
+        Lowering {
+            program: plan.program,
+            plan,
+            schedule,
+            mapping,
+            arch: schedule.arch,
+            width,
+            index_type: Type::Signed(if width == IndexWidth::Narrow { 32 } else { 64 }),
+            team: roles::Team::whole_block(&mut emitter),
+            emitter,
+            homes: FxHashMap::default(),
+            stored: FxHashMap::default(),
+            copies: Scoped::default(),
+            indices: Scoped::default(),
+            variables: FxHashMap::default(),
+            locals: FxHashMap::default(),
+            shared: exchange::Allocator::default(),
+            cursors: Vec::new(),
+            running: Vec::new(),
+            outlets: Vec::new(),
+            unordered: Vec::new(),
+            loops: 0,
+        }
+    }
+
+    /// A kernel whose blocks each run one program.
+    fn one_program(mut self) -> Kernel {
+        let (grid, block) = (&self.program.grid, self.emitter.special(Special::Block));
+        let turn = self.start_turn(block, grid);
+        self.locate(&turn.unravel(grid));
+        self.follow_previous_launch();
+        self.block(&self.program.function.body);
+        self.emitter.finish(32 * self.mapping.warps, self.shared.end())
+    }
+
+    fn follow_previous_launch(&mut self) {
+        if self.arch.has_dependent_launch() {
+            self.emitter.mark(Opcode::LaunchDependents);
+            self.emitter.mark(Opcode::WaitForPrevious);
+        }
+    }
+
     fn block(&mut self, block: &'a Block) {
-        block.statements.iter().for_each(|statement| self.statement(statement));
+        self.statements(block);
+        self.settle(self.running.len());
+    }
+
+    /// Products may still be running afterwards.
+    fn statements(&mut self, block: &'a Block) {
+        for statement in &block.statements {
+            self.settle_for(statement);
+            self.acquire(statement);
+            self.statement(statement);
+            self.release(statement);
+        }
     }
 
     fn statement(&mut self, statement: &'a Statement) {
@@ -118,8 +197,15 @@ impl<'a> Lowering<'a> {
                     self.homes.insert(results[0], Fragment { layout, registers });
                 }
             }
+            Op::Load(access) if self.schedule.staged(results[0]).is_some() => {
+                self.fetch_ahead(statement, access)
+            }
             Op::Load(access) => self.load(statement, access),
-            Op::Store(access, value) => self.store(statement, access, *value),
+            Op::Store(access, value) => match self.outlet(statement) {
+                Some(outlet) => self.store_boxes(&outlet, *value),
+                None => self.store(statement, access, *value),
+            },
+            Op::Dot { operands, .. } => self.product_of_tiles(results[0], *operands),
             Op::Atomic(op, access, operands) => self.atomic(statement, *op, access, operands),
             Op::Reduce { axis, inputs, combine } => self.reduce(results, *axis, inputs, combine),
             Op::For { counter, start, end, initial, body } => {

@@ -1,17 +1,22 @@
 //! Keeps a program's accesses in order, though different threads make them.
 
 use super::Lowering;
-use crate::thread::Opcode;
+use crate::thread::{Opcode, TRUE, Type};
 use crate::tile::{Block, Statement};
 
 impl<'a> Lowering<'a> {
     /// Puts a barrier before an access if another thread may have touched its elements.
     pub(super) fn order(&mut self, statement: &'a Statement) {
         if self.unordered.iter().any(|earlier| self.conflict(earlier, statement)) {
-            self.emitter.mark(Opcode::Barrier);
-            self.unordered.clear();
+            self.barrier();
         }
         self.unordered.push(statement);
+    }
+
+    /// Has the program's threads meet.
+    pub(super) fn barrier(&mut self) {
+        self.emitter.emit(TRUE, Opcode::Barrier, Type::Bits(32), &[], &self.team.barrier);
+        self.unordered.clear();
     }
 
     /// Notes that any access in a block may have happened.

@@ -1,14 +1,17 @@
 //! Chooses a layout for each tile.
 //!
-//! Tiles that meet in element-wise statements or in a loop's state form a group with one layout. The
-//! largest group chooses first, for its loads and stores. Its layout then spreads through remaps and
-//! reductions to the groups around it, so that those need no exchange between threads.
+//! Tiles that meet in element-wise statements or in a loop's state form a group with one layout. Products
+//! choose first, and then the largest group, for its loads and stores. Each layout spreads through remaps
+//! and reductions to the groups around it, so that those need no exchange between threads.
 
 use std::cmp::Reverse;
 use std::rc::Rc;
 
-use crate::layout::{Affine, Layout, Points, Preference};
+use rustc_hash::FxHashMap;
+
+use crate::layout::{Affine, Layout, Points, Preference, Unit};
 use crate::passes::{Contiguity, Program};
+use crate::schedule::Product;
 use crate::tile::{Op, Statement, Value, named_values};
 
 /// A value is recomputed through at most this many statements.
@@ -18,8 +21,10 @@ const RECOMPUTED_DEPTH: usize = 48;
 const SECTOR: usize = 32;
 
 pub struct Plan<'a> {
-    program: &'a Program,
+    pub program: &'a Program,
     warps: usize,
+    /// By their results.
+    pub products: FxHashMap<Value, Product>,
     /// For values that each use makes anew: the statement, and how many lead up to it.
     recomputed: Vec<Option<(&'a Op, usize)>>,
     /// Each value's parent in a union-find forest of groups.
@@ -43,22 +48,27 @@ struct Vote {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(program: &'a Program, warps: usize) -> Plan<'a> {
+    pub fn new(
+        program: &'a Program,
+        warps: usize,
+        products: FxHashMap<Value, Product>,
+    ) -> Plan<'a> {
         let count = program.function.types.len();
         let mut plan = Plan {
             program,
             warps,
+            products,
             recomputed: vec![None; count],
             parents: (0..count).map(Value).collect(),
             layouts: vec![None; count],
         };
-        let mut statements = Vec::new();
-        program.function.body.walk(&mut |statement| statements.push(statement));
+        let statements = program.function.statements();
         statements.iter().for_each(|statement| plan.classify(statement));
         statements.iter().for_each(|statement| plan.unite(statement));
         let edges: Vec<_> = statements.iter().flat_map(|statement| plan.edges(statement)).collect();
         let votes: Vec<_> =
             statements.iter().filter_map(|statement| plan.vote(statement)).collect();
+        plan.anchor(&statements, &edges);
         let mut tiles: Vec<_> = statements.iter().flat_map(|s| &s.results).copied().collect();
         tiles.retain(|&tile| plan.recomputed(tile).is_none());
         // Among equals the last goes first, since layouts spread from results to their sources.
@@ -76,6 +86,20 @@ impl<'a> Plan<'a> {
             }
         }
         plan
+    }
+
+    /// Lays out the sums of products, and then the left factors that tensor cores take from registers.
+    fn anchor(&mut self, statements: &[&Statement], edges: &[Edge]) {
+        let (mut sums, mut factors) = (Vec::new(), Vec::new());
+        for statement in statements {
+            let Op::Dot { operands: [a, ..], .. } = statement.op else { continue };
+            let Product { unit, factors: dtype, layout } = &self.products[&statement.results[0]];
+            sums.push((statement.results[0], layout.clone()));
+            if !matches!(unit, Unit::Thread { .. }) {
+                factors.push((a, layout.of_factor(0, self.points(a), dtype.size())));
+            }
+        }
+        sums.into_iter().chain(factors).for_each(|(tile, layout)| self.spread(tile, layout, edges));
     }
 
     /// The statement of a value that each use makes anew.
@@ -102,7 +126,9 @@ impl<'a> Plan<'a> {
         };
         let Contiguity { axis, width } = vote.contiguity;
         let wanted = (SECTOR / vote.size).min(layout.tile.extents()[axis]);
-        let scattered = layout.runs(axis).1 < wanted && layout.spread.copies() == 0;
+        // Beside products, shared memory has no room for a detour.
+        let scattered =
+            self.products.is_empty() && layout.runs(axis).1 < wanted && layout.spread.copies() == 0;
         if scattered || self.recomputed(tile).is_some() {
             layout = Rc::new(Layout::coalesced(
                 self.points(tile),
@@ -139,6 +165,7 @@ impl<'a> Plan<'a> {
             Op::Map(_, operands) | Op::Atomic(_, _, operands) => {
                 operands.iter().for_each(|&v| self.join(results[0], v))
             }
+            Op::Dot { operands: [.., sum], .. } => self.join(results[0], *sum),
             Op::Reduce { inputs, .. } => {
                 inputs.iter().for_each(|&input| self.join(inputs[0], input))
             }

@@ -10,6 +10,7 @@ use super::formula::{Formula, build};
 use crate::Target;
 use crate::element::DType::{F32, F64, I32, I64};
 use crate::element::Operator;
+use crate::symbolic::Expr;
 use crate::tile::{Builder, Op, Pass, Value};
 
 pub struct Maths {
@@ -17,7 +18,7 @@ pub struct Maths {
 }
 
 impl Pass for Maths {
-    fn expand(&self, builder: &mut Builder, op: &Op) -> Option<Vec<Value>> {
+    fn expand(&self, builder: &mut Builder, op: &Op, _: &[Expr]) -> Option<Vec<Value>> {
         let Op::Map(operator, operands) = op else { return None };
         build(builder, operands, |operands| {
             let (x, single) = (operands[0], operands[0].dtype() == F32);

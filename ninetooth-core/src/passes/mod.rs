@@ -4,6 +4,8 @@
 //! the target lacks in terms of what it has, so that the CPU executor and the GPU lowering share
 //! one definition of it.
 
+mod absorb;
+mod accumulate;
 mod contiguity;
 mod formula;
 mod maths;
@@ -12,6 +14,7 @@ mod peel;
 mod promote;
 mod specialise;
 
+use std::borrow::Cow;
 use std::fmt;
 
 pub use contiguity::Contiguity;
@@ -50,11 +53,22 @@ pub enum IndexWidth {
 
 impl Program {
     pub fn legalised(&self, target: Target) -> Program {
-        let function = rewrite(&self.function, &peel::Peel);
+        let function = rewrite(&self.with_bare_products().function, &peel::Peel);
         let function = rewrite(&function, &networks::Networks { target });
         let function = rewrite(&function, &promote::Promote { target });
         let function = rewrite(&function, &maths::Maths { target });
         Program { function, grid: self.grid.clone(), tensors: self.tensors.clone() }
+    }
+
+    /// With each `dot` taking its factors straight from memory and adding in place, where it can.
+    pub fn with_bare_products(&self) -> Cow<'_, Program> {
+        if !self.function.has_dot() {
+            return Cow::Borrowed(self);
+        }
+        let written = (0..self.tensors.len()).map(|tensor| self.function.writes(tensor)).collect();
+        let mut function = rewrite(&self.function, &absorb::Absorb { written });
+        accumulate::accumulate(&mut function);
+        Cow::Owned(Program { function, grid: self.grid.clone(), tensors: self.tensors.clone() })
     }
 
     /// Each lane's distance from the tensor's first element, in elements.

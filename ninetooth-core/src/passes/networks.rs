@@ -13,7 +13,7 @@ pub struct Networks {
 }
 
 impl Pass for Networks {
-    fn expand(&self, builder: &mut Builder, op: &Op) -> Option<Vec<Value>> {
+    fn expand(&self, builder: &mut Builder, op: &Op, _: &[Expr]) -> Option<Vec<Value>> {
         let (Op::Reduce { axis, inputs, .. }
         | Op::Scan { axis, inputs, .. }
         | Op::Sort { axis, inputs }) = op

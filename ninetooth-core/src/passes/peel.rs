@@ -17,8 +17,9 @@ impl Pass for Peel {
             let interior = Expr::symbol(counter, first, last);
             guards.iter().any(|guard| guard.with(counter, &interior).is_non_negative())
         };
-        // Each cut copies the body, so peeling outer loops too would grow exponentially.
-        match innermost && start.is_below(end) {
+        // Each cut copies the body, so peeling outer loops too would grow exponentially. The edges of
+        // a product's factors are tested by other warps, or by the copy engine.
+        match innermost && !body.has_dot() && start.is_below(end) {
             true if helps(start.clone(), end - 2) => vec![end - 1],
             true if helps(start + 1, end - 1) => vec![start + 1],
             _ => Vec::new(),

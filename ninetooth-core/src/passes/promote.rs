@@ -7,14 +7,18 @@ use super::formula::{Formula, build};
 use crate::Target;
 use crate::element::DType::{self, *};
 use crate::element::{Format, Operator};
-use crate::tile::{Builder, Op, Pass, Value};
+use crate::symbolic::Expr;
+use crate::tile::{Builder, Op, Pass, TileType, Value};
 
 pub struct Promote {
     pub target: Target,
 }
 
 impl Pass for Promote {
-    fn expand(&self, builder: &mut Builder, op: &Op) -> Option<Vec<Value>> {
+    fn expand(&self, builder: &mut Builder, op: &Op, shape: &[Expr]) -> Option<Vec<Value>> {
+        if let Op::Dot { operands, rough } = *op {
+            return self.dot(builder, operands, rough, shape);
+        }
         let Op::Map(operator, operands) = op else { return None };
         build(builder, operands, |operands| {
             let (first, dtype) = (operands[0], operands[0].dtype());
@@ -38,8 +42,31 @@ impl Pass for Promote {
 }
 
 impl Promote {
+    fn has_fp8(&self) -> bool {
+        matches!(self.target, Target::Gpu(arch) if arch.capability >= 90)
+    }
+
+    /// Widens the factors that the target cannot multiply.
+    fn dot(
+        &self,
+        builder: &mut Builder,
+        [a, b, sum]: [Value; 3],
+        rough: bool,
+        shape: &[Expr],
+    ) -> Option<Vec<Value>> {
+        let wide = match builder.dtype(a) {
+            dtype if self.target == Target::Cpu => dtype.promoted(),
+            F8E4M3 | F8E5M2 if !self.has_fp8() => F16,
+            _ => return None,
+        };
+        let mut widen =
+            |factor| Some(build(builder, &[factor], |x| Some(self.convert(x[0], wide)))?[0]);
+        let op = Op::Dot { operands: [widen(a)?, widen(b)?, sum], rough };
+        Some(builder.push(op, &[TileType::new(wide.promoted(), shape)]))
+    }
+
     fn convert<'a, 'b>(&self, x: Formula<'a, 'b>, to: DType) -> Formula<'a, 'b> {
-        let has_fp8 = matches!(self.target, Target::Gpu(arch) if arch.capability >= 90);
+        let has_fp8 = self.has_fp8();
         match (x.dtype(), to) {
             (from, to) if from == to || from.is_integer() && to.is_integer() => x.to(to),
             (Bool, _) => x.pick(1, x.constant(to, 0)),

@@ -1,4 +1,4 @@
-//! Simulated memory, which remembers who last wrote and read each byte.
+//! Simulated global memory, which remembers who last wrote and read each byte.
 //!
 //! Time is a counter that ticks at each launch, block and barrier. Two accesses race if one writes,
 //! they are not both marked as contended, and they are in different blocks of one launch, or in

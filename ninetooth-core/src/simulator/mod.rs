@@ -1,19 +1,25 @@
 //! Executes the thread IR on the host, so that tests check GPU lowering where there is no GPU.
 //!
-//! Blocks run one after another. Within one, each thread runs until it reaches a shuffle or a
-//! barrier, and those complete when the whole warp or block has arrived at the same one. A run fails
-//! on a race, an access that is misaligned or out of bounds, a read of a register or of memory that
-//! nothing wrote, and a barrier or shuffle that not all threads reach.
+//! Clusters run one after another. Within one, each thread runs until it needs the rest of its warp,
+//! and each warp until it has to wait for others. A run fails on a race, an access that is misaligned
+//! or out of bounds, a read of a register or of memory that nothing wrote, a barrier or shuffle that
+//! not all threads reach, a deadlock, and a use of what an asynchronous operation has not finished.
 
 mod arithmetic;
+mod matrix;
 mod memory;
+mod shared;
 #[cfg(test)]
 mod tests;
+mod thread;
+mod transfer;
 
 use rustc_hash::FxHashMap;
 
+use memory::Accessor;
 pub use memory::GlobalMemory;
-use memory::{Accessor, Allocation};
+use shared::{Clock, Shared};
+use thread::Thread;
 
 use crate::thread::*;
 use crate::{Result, ensure, error};
@@ -21,13 +27,13 @@ use crate::{Result, ensure, error};
 /// Where shared memory starts, so that code which forgets its base fails.
 const SHARED_BASE: u64 = 1024;
 
-/// A thread that runs this many instructions is taken to loop for ever.
-const STEPS: u64 = 50_000_000;
+/// The clusters of a persistent kernel: few, so that each runs several programs.
+const RESIDENT: u32 = 2;
 
-/// Runs `blocks` blocks of a kernel, given the bits of its parameters.
+/// Runs the programs of a kernel, given the bits of its parameters.
 pub fn simulate(
     kernel: &Kernel,
-    blocks: u32,
+    programs: u32,
     parameters: &[u64],
     global: &mut GlobalMemory,
 ) -> Result<()> {
@@ -38,193 +44,165 @@ pub fn simulate(
     });
     let written = kernel.instructions.iter().flat_map(|instruction| &instruction.destinations);
     let registers = written.map(|register| register.number as usize + 1).max().unwrap_or(0);
-    let (labels, launch) = (labels.collect(), global.tick());
-    for block in 0..blocks {
-        let start = global.tick();
-        let threads =
-            vec![Thread { next: 0, steps: 0, registers: vec![None; registers] }; kernel.threads];
-        let (shared, clock) = (Allocation::new(kernel.shared_bytes), Accessor::new(launch, start));
-        Block { kernel, labels: &labels, parameters, global, block, shared, clock, threads }
+    let (labels, launch, size) = (labels.collect(), global.tick(), kernel.cluster as u32);
+    let blocks = if kernel.persistent {
+        programs.next_multiple_of(size).min(RESIDENT * size)
+    } else {
+        programs
+    };
+    for first in (0..blocks).step_by(kernel.cluster) {
+        let (accessor, each) = (Accessor::new(launch, global.tick()), kernel.threads / 32);
+        let warp = |index| Warp {
+            block: index / each,
+            first: index % each * 32,
+            threads: vec![Thread::new(registers); 32],
+            accessor,
+            clock: Clock::default(),
+            products: matrix::Products::default(),
+            transfers: transfer::Transfers::default(),
+        };
+        let warps = (0..kernel.cluster * each).map(warp).collect();
+        let shared = (0..size).map(|_| Shared::new(kernel.shared_bytes)).collect();
+        let (labels, barriers) = (&labels, Vec::new());
+        Cluster { kernel, labels, parameters, global, first, blocks, shared, barriers, warps }
             .run()?;
     }
     Ok(())
 }
 
-struct Block<'a> {
+struct Cluster<'a> {
     kernel: &'a Kernel,
     labels: &'a FxHashMap<u32, usize>,
     parameters: &'a [u64],
     global: &'a mut GlobalMemory,
-    block: u32,
-    shared: Allocation,
-    clock: Accessor,
+    /// The number of its first block, and how many the launch has.
+    first: u32,
+    blocks: u32,
+    /// For each block.
+    shared: Vec<Shared>,
+    barriers: Vec<transfer::Barrier>,
+    warps: Vec<Warp>,
+}
+
+struct Warp {
+    /// Its block's rank, and the number of its first thread there.
+    block: usize,
+    first: usize,
     threads: Vec<Thread>,
+    accessor: Accessor,
+    clock: Clock,
+    products: matrix::Products,
+    transfers: transfer::Transfers,
 }
 
-#[derive(Clone)]
-struct Thread {
-    next: usize,
-    steps: u64,
-    registers: Vec<Option<u64>>,
-}
-
-impl Thread {
-    fn read(&self, operand: Operand) -> Result<u64> {
-        match operand {
-            Operand::Immediate(bits) => Ok(bits),
-            Operand::Register(register) => self.registers[register.number as usize]
-                .ok_or_else(|| error!(Internal, "{register} is read before it is written")),
-        }
-    }
-
-    fn write(&mut self, register: Register, bits: u64) {
-        self.registers[register.number as usize] =
-            Some(bits & u64::MAX >> (64 - register.class.bits()));
-    }
-}
-
-impl Block<'_> {
+impl<'a> Cluster<'a> {
     fn run(&mut self) -> Result<()> {
-        loop {
-            (0..self.threads.len() / 32).try_for_each(|warp| self.run_warp(32 * warp))?;
-            let place = self.threads[0].next;
-            let together = self.threads.iter().all(|thread| thread.next == place);
-            ensure!(together, Internal, "simulator: not all threads reach the same barrier");
-            if place == self.kernel.instructions.len() {
-                return Ok(());
-            }
-            self.clock.epoch = self.global.tick();
-            self.threads.iter_mut().for_each(|thread| thread.next += 1);
-        }
-    }
-
-    /// Runs a warp to its next barrier, or to its end.
-    fn run_warp(&mut self, first: usize) -> Result<()> {
-        loop {
-            for thread in first..first + 32 {
-                self.run_thread(thread).map_err(|error| {
-                    let instruction =
-                        self.kernel.instructions[self.threads[thread].next].to_string();
-                    let (block, text) = (self.block, instruction.trim());
-                    error!(
-                        Internal,
-                        "simulator: {error}, in thread {thread} of block {block} at `{text}`"
-                    )
-                })?;
-            }
-            let warp = &mut self.threads[first..first + 32];
-            let place = warp[0].next;
-            ensure!(
-                warp.iter().all(|thread| thread.next == place),
-                Internal,
-                "simulator: a warp stays apart"
-            );
-            let Some(shuffle) =
-                self.kernel.instructions.get(place).filter(|i| i.opcode != Opcode::Barrier)
-            else {
-                return Ok(());
-            };
-            let fetch = |lane: usize| {
-                let own = if shuffle.opcode == Opcode::ShuffleXor { lane } else { 0 };
-                warp[(warp[lane].read(shuffle.sources[1])? as usize ^ own) % 32]
-                    .read(shuffle.sources[0])
-            };
-            let values = (0..32).map(fetch).collect::<Result<Vec<_>>>()?;
-            for (thread, value) in warp.iter_mut().zip(values) {
-                thread.write(shuffle.destinations[0], value);
-                thread.next += 1;
+        let steps = |warps: &[Warp]| warps.iter().map(|warp| warp.threads[0].steps).sum::<u64>();
+        while (0..self.warps.len()).any(|warp| self.next(warp).is_some()) {
+            let before = steps(&self.warps);
+            (0..self.warps.len()).try_for_each(|warp| self.run_warp(warp))?;
+            if steps(&self.warps) == before {
+                let mut stuck = (0..self.warps.len()).filter_map(|warp| self.next(warp));
+                let cause = match stuck
+                    .any(|own| matches!(own.opcode, Opcode::Transfer(Transfer::Test { .. })))
+                {
+                    true => "a deadlock: warps wait for a phase that never ends",
+                    false => "not all threads reach the same barrier",
+                };
+                return Err(error!(Internal, "simulator: {cause}"));
             }
         }
-    }
-
-    /// Runs a thread until it needs others.
-    fn run_thread(&mut self, number: usize) -> Result<()> {
-        while let Some(instruction) = self.kernel.instructions.get(self.threads[number].next) {
-            let thread = &mut self.threads[number];
-            thread.steps += 1;
-            ensure!(thread.steps < STEPS, Internal, "the thread does not end");
-            if instruction.guard.map_or(Ok(1), |guard| thread.read(guard.into()))? == 1 {
-                match instruction.opcode {
-                    Opcode::Barrier | Opcode::ShuffleIndex | Opcode::ShuffleXor => return Ok(()),
-                    Opcode::Branch(label) => thread.next = self.labels[&label],
-                    _ => self.execute(number, instruction)?,
-                }
-            }
-            self.threads[number].next += 1;
-        }
-        Ok(())
-    }
-
-    fn execute(&mut self, number: usize, instruction: &Instruction) -> Result<()> {
-        let Instruction { opcode, ty, destinations, sources, .. } = instruction;
-        let (mut inputs, mut outputs) = ([0; 5], [0; 4]);
-        for (input, &source) in inputs.iter_mut().zip(sources) {
-            *input = self.threads[number].read(source)?;
-        }
-        let size = ty.bits() as usize / 8;
-        match *opcode {
-            Opcode::Label(_) | Opcode::LaunchDependents | Opcode::WaitForPrevious => {}
-            Opcode::Special(Special::Thread) => outputs[0] = number as u64,
-            Opcode::Special(Special::Block) => outputs[0] = self.block.into(),
-            Opcode::Special(Special::SharedBase) => outputs[0] = SHARED_BASE,
-            Opcode::Parameter(index) => outputs[0] = self.parameters[index],
-            Opcode::Unpack => {
-                outputs[..2].copy_from_slice(&[inputs[0], inputs[0] >> (ty.bits() / 2)])
-            }
-            Opcode::Load(memory) => {
-                let (allocation, start, by) =
-                    self.locate(number, memory, inputs[0], size * destinations.len())?;
-                for (index, output) in outputs[..destinations.len()].iter_mut().enumerate() {
-                    *output = allocation.read(start + index * size, size, by)?;
-                }
-            }
-            Opcode::Store(memory) => {
-                let (allocation, start, by) =
-                    self.locate(number, memory, inputs[0], size * (sources.len() - 1))?;
-                for (index, &value) in inputs[1..sources.len()].iter().enumerate() {
-                    allocation.write(start + index * size, size, value, by)?;
-                }
-            }
-            Opcode::Atomic(kind) => {
-                let memory = Memory { space: Space::Contended, offset: 0 };
-                let (allocation, start, by) = self.locate(number, memory, inputs[0], size)?;
-                outputs[0] = allocation.read(start, size, by)?;
-                allocation.write(
-                    start,
-                    size,
-                    arithmetic::atomic(kind, *ty, outputs[0], inputs[1], inputs[2])?,
-                    by,
-                )?;
-            }
-            opcode => {
-                outputs[0] = arithmetic::compute(opcode, *ty, [inputs[0], inputs[1], inputs[2]])?
-            }
-        }
-        destinations
+        let finished = self
+            .warps
             .iter()
-            .zip(outputs)
-            .for_each(|(&register, bits)| self.threads[number].write(register, bits));
+            .all(|warp| warp.products.are_finished() && warp.transfers.are_finished());
+        ensure!(finished, Internal, "simulator: a warp ends before its asynchronous operations");
         Ok(())
     }
 
-    fn locate(
-        &mut self,
-        thread: usize,
-        memory: Memory,
-        base: u64,
-        bytes: usize,
-    ) -> Result<(&mut Allocation, usize, Accessor)> {
-        let address = base.wrapping_add_signed(memory.offset.into());
-        ensure!(
-            address.is_multiple_of(bytes as u64),
+    fn next(&self, warp: usize) -> Option<&'a Instruction> {
+        self.kernel.instructions.get(self.warps[warp].threads[0].next)
+    }
+
+    /// Runs a warp until it has to wait, or to its end.
+    fn run_warp(&mut self, warp: usize) -> Result<()> {
+        loop {
+            for lane in 0..32 {
+                self.run_thread(warp, lane).map_err(|error| self.blame(error, warp, lane))?;
+            }
+            let threads = &self.warps[warp].threads;
+            let together = threads.iter().all(|thread| thread.next == threads[0].next);
+            ensure!(together, Internal, "simulator: a warp stays apart");
+            let Some(instruction) = self.next(warp) else { return Ok(()) };
+            if !self.together(warp, instruction).map_err(|error| self.blame(error, warp, 0))? {
+                return Ok(());
+            }
+            self.warps[warp].threads.iter_mut().for_each(Thread::advance);
+        }
+    }
+
+    fn blame(&self, error: crate::Error, warp: usize, lane: usize) -> crate::Error {
+        let warp = &self.warps[warp];
+        let text = self.kernel.instructions[warp.threads[lane].next].to_string();
+        let (thread, block) = (warp.first + lane, self.first as usize + warp.block);
+        error!(
             Internal,
-            "{bytes} bytes at {address:#x} are misaligned"
-        );
-        let by = self.clock.of(thread, memory.space == Space::Contended);
-        let (allocation, start) = match memory.space {
-            Space::Shared => (&mut self.shared, address.wrapping_sub(SHARED_BASE) as usize),
-            _ => self.global.find(address)?,
+            "simulator: {error}, in thread {thread} of block {block} at `{}`",
+            text.trim()
+        )
+    }
+
+    /// Executes what a whole warp has reached. False if it has to wait.
+    fn together(&mut self, warp: usize, instruction: &Instruction) -> Result<bool> {
+        let threads = &mut self.warps[warp].threads;
+        match instruction.opcode {
+            Opcode::WarpBarrier => self.warps[warp].clock.tick(shared::threads_of(warp)),
+            Opcode::Barrier | Opcode::Transfer(Transfer::ClusterWait) => {
+                return self.meet(warp, instruction);
+            }
+            Opcode::Matrix(matrix) => self.matrix(warp, matrix, instruction)?,
+            Opcode::Transfer(transfer) => return self.transfer(warp, transfer, instruction),
+            shuffle => {
+                let fetch = |lane: usize| {
+                    let own = if shuffle == Opcode::ShuffleXor { lane } else { 0 };
+                    threads[(threads[lane].read(instruction.sources[1])? as usize ^ own) % 32]
+                        .read(instruction.sources[0])
+                };
+                let values = (0..32).map(fetch).collect::<Result<Vec<_>>>()?;
+                for (thread, value) in threads.iter_mut().zip(values) {
+                    thread.write(instruction.destinations[0], value);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// If a warp is the last to reach a barrier, lets the others go on.
+    fn meet(&mut self, warp: usize, barrier: &Instruction) -> Result<bool> {
+        let (own, whole) = (&self.warps[warp], barrier.opcode != Opcode::Barrier);
+        let threads = barrier
+            .sources
+            .get(1)
+            .map_or(Ok(self.kernel.threads as u64), |&count| own.threads[0].read(count))?;
+        let is_there = |other: &Warp| {
+            (whole || other.block == own.block)
+                && other.threads.iter().all(|thread| thread.next == own.threads[0].next)
         };
-        Ok((allocation, start, by))
+        let there: Vec<_> =
+            (0..self.warps.len()).filter(|&other| is_there(&self.warps[other])).collect();
+        if there.len() < if whole { self.warps.len() } else { threads as usize / 32 } {
+            return Ok(false);
+        }
+        let (mut clock, epoch) = (Clock::default(), self.global.tick());
+        for &other in &there {
+            self.warps[other].clock.tick(shared::threads_of(other));
+            clock.join(&self.warps[other].clock);
+        }
+        for other in there {
+            let Warp { threads, accessor, clock: own, .. } = &mut self.warps[other];
+            (accessor.epoch, *own) = (epoch, clock.clone());
+            threads.iter_mut().filter(|_| other != warp).for_each(Thread::advance);
+        }
+        Ok(true)
     }
 }

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::commas;
+use crate::schedule::Mapping;
 use crate::trace::Trace;
 
 /// Values for a kernel's block sizes, by name, and for `"warps"`: the warps that run one program on
-/// a GPU, a power of two up to 32.
+/// a GPU, a power of two up to 32. A kernel with a `dot` also has `"stages"`, the tiles that are loaded
+/// ahead, up to 8, and `"cluster"`, the programs that share their loads, 1 or 2.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Config(BTreeMap<String, usize>);
 
@@ -41,39 +43,43 @@ impl fmt::Display for Config {
     }
 }
 
-/// A value for each of a trace's meta symbols, and last the number of warps.
+/// A value for each of a trace's meta symbols, and how its programs are run.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Point(Vec<i64>);
+pub struct Point {
+    pub metas: Vec<i64>,
+    pub mapping: Mapping,
+}
 
 impl Point {
-    pub fn new(values: Vec<i64>) -> Point {
-        Point(values)
+    /// From values in the order of their names, of which the first `metas` are meta symbols.
+    pub fn new(values: &[i64], metas: usize) -> Point {
+        let [warps, stages, cluster] =
+            [0, 1, 2].map(|index| values.get(metas + index).map_or(1, |&value| value as usize));
+        Point { metas: values[..metas].to_vec(), mapping: Mapping { warps, stages, cluster } }
     }
 
     /// `None` unless the config has every value.
     pub fn of(config: &Config, trace: &Trace) -> Option<Point> {
         let values = Point::names(trace).map(|name| i64::try_from(config.get(name)?).ok());
-        values.collect::<Option<_>>().map(Point)
+        values.collect::<Option<Vec<_>>>().map(|values| Point::new(&values, trace.metas.len()))
     }
 
     pub fn config(&self, trace: &Trace) -> Config {
-        let pairs = Point::names(trace).zip(&self.0);
-        pairs.fold(Config::new(), |config, (name, &value)| config.with(name, value as usize))
+        let pairs = Point::names(trace).zip(self.values());
+        pairs.fold(Config::new(), |config, (name, value)| config.with(name, value as usize))
     }
 
     pub(super) fn names(trace: &Trace) -> impl Iterator<Item = &str> {
-        trace.metas.iter().map(|meta| meta.name.as_str()).chain(["warps"])
+        let settings = Mapping::NAMES.into_iter().take(if trace.has_dot() { 3 } else { 1 });
+        trace.metas.iter().map(|meta| meta.name.as_str()).chain(settings)
     }
 
-    pub fn values(&self) -> &[i64] {
-        &self.0
-    }
-
-    pub fn metas(&self) -> &[i64] {
-        &self.0[..self.0.len() - 1]
-    }
-
-    pub fn warps(&self) -> usize {
-        self.0[self.0.len() - 1] as usize
+    pub(super) fn values(&self) -> Vec<i64> {
+        let Mapping { warps, stages, cluster } = self.mapping;
+        self.metas
+            .iter()
+            .copied()
+            .chain([warps, stages, cluster].map(|value| value as i64))
+            .collect()
     }
 }

@@ -7,10 +7,10 @@ use super::Machine;
 use crate::Target;
 use crate::passes::{Program, evaluate};
 use crate::symbolic::{Expr, Var};
-use crate::tile::{Access, Block, Op, TileType};
+use crate::tile::{Access, Block, Op, Statement, TileType};
 
 /// Bytes per microsecond for each multiprocessor: its share of the bus, and the most it can pull.
-const BUS_SHARE: f64 = 23e3;
+pub(super) const BUS_SHARE: f64 = 23e3;
 const PULL: f64 = 60e3;
 /// Microseconds to fetch from memory, to meet at a barrier, and for the GPU to start one block.
 const FETCH: f64 = 0.7;
@@ -38,6 +38,8 @@ pub struct Model {
     held: f64,
     /// Contiguous pieces that one program moves.
     pieces: f64,
+    /// Microseconds that the products of one program take on the CPU.
+    multiplying: f64,
 }
 
 /// One statement.
@@ -59,7 +61,27 @@ impl Model {
     pub fn of(program: &Program, arguments: &[i64]) -> Model {
         let mut model = Model { programs: program.count(arguments) as f64, ..Model::default() };
         let mut moved = vec![0.0; program.tensors.len()];
-        model.count(program, arguments, &program.function.body, 1.0, &mut moved);
+        let (function, mut blocks) = (&program.function, vec![(&program.function.body, 1.0)]);
+        for_each_run(&function.body, arguments, 1.0, &mut |statement, runs| {
+            let bytes = model.count(program, arguments, statement, runs);
+            statement.op.access().into_iter().for_each(|access| moved[access.tensor] += bytes);
+        });
+        while let Some((block, runs)) = blocks.pop() {
+            let loads =
+                block.statements.iter().filter(|statement| matches!(statement.op, Op::Load(_)));
+            let loaded: usize = loads
+                .map(|load| function.ty(load.results[0]))
+                .map(|ty| ty.elements().saturating_mul(ty.dtype.size()))
+                .fold(0, usize::saturating_add);
+            model.fetches += if loaded > 0 { runs } else { 0.0 };
+            model.held = model.held.max(loaded as f64);
+            blocks.extend(
+                block
+                    .statements
+                    .iter()
+                    .flat_map(|statement| inner_runs(&statement.op, arguments, runs)),
+            );
+        }
         for (storage, moved) in program.tensors.iter().zip(moved) {
             let sizes = storage.shape.iter().map(|size| evaluate(size, arguments) as f64);
             let (size, moved) =
@@ -70,70 +92,53 @@ impl Model {
         model
     }
 
+    /// Counts a statement that one program runs so many times, and gives the bytes that it moves.
     fn count(
         &mut self,
         program: &Program,
         arguments: &[i64],
-        block: &Block,
+        statement: &Statement,
         runs: f64,
-        moved: &mut [f64],
-    ) {
-        let mut loaded = 0.0;
-        for statement in &block.statements {
-            match &statement.op {
-                Op::For { start, end, body, .. } => {
-                    let known = |var: Var| var.among(arguments);
-                    let trips = (end - start).range_given(&known).high.clamp(0, 1 << 24);
-                    self.count(program, arguments, body, runs * trips as f64, moved);
-                }
-                Op::While { body, .. } => self.count(program, arguments, body, runs * 8.0, moved),
-                Op::If { then, otherwise, .. } => {
-                    [then, otherwise]
-                        .iter()
-                        .for_each(|side| self.count(program, arguments, side, runs / 2.0, moved));
-                }
-                op => {
-                    let across =
-                        matches!(op, Op::Reduce { .. } | Op::Scan { .. } | Op::Sort { .. });
-                    let tile =
-                        if across { Some(program.function.ty(op.operands()[0])) } else { None };
-                    let Some(tile) = tile.or(program.function.domain(statement)) else { continue };
-                    let (elements, size) = (tile.elements() as f64, tile.dtype.size() as f64);
-                    self.largest_tile = self.largest_tile.max(elements);
-                    if let Op::Reduce { axis, .. } | Op::Scan { axis, .. } | Op::Sort { axis, .. } =
-                        op
-                    {
-                        self.reductions.push(Reduction {
-                            runs,
-                            lines: elements / tile.extents()[*axis] as f64,
-                            length: tile.extents()[*axis] as f64,
-                        });
-                    }
-                    let width = op.access().map(|access| {
-                        let piece = contiguous_elements(program, arguments, access, tile);
-                        let waste = (32.0 / (piece * size)).max(1.0)
-                            * (1.0 + 8.0 / (piece * size).max(32.0));
-                        moved[access.tensor] +=
-                            runs * elements * size * if piece < elements { waste } else { 1.0 };
-                        self.pieces += runs * elements / piece;
-                        loaded += if op.writes() { 0.0 } else { elements * size };
-                        program
-                            .contiguity(access, tile)
-                            .map_or(1.0, |contiguity| contiguity.width as f64)
-                    });
-                    if !matches!(op, Op::Constant(_) | Op::Scalar(_) | Op::Remap(..)) {
-                        let steps = if matches!(op, Op::Scan { .. } | Op::Sort { .. }) {
-                            elements.log2()
-                        } else {
-                            1.0
-                        };
-                        self.work.push(Work { elements, runs: runs * steps, width });
-                    }
-                }
-            }
+    ) -> f64 {
+        let (op, function, mut moved) = (&statement.op, &program.function, 0.0);
+        let along = match op {
+            Op::Reduce { axis, inputs, .. }
+            | Op::Scan { axis, inputs, .. }
+            | Op::Sort { axis, inputs } => Some((*axis, function.ty(inputs[0]))),
+            _ => None,
+        };
+        let Some(tile) = along.map(|(_, tile)| tile).or(function.domain(statement)) else {
+            return moved;
+        };
+        let (elements, size) = (tile.elements() as f64, tile.dtype.size() as f64);
+        self.largest_tile = self.largest_tile.max(elements);
+        if let Some(length) = along.map(|(axis, _)| tile.extents()[axis] as f64) {
+            self.reductions.push(Reduction { runs, lines: elements / length, length });
         }
-        self.fetches += if loaded > 0.0 { runs } else { 0.0 };
-        self.held = self.held.max(loaded);
+        let width = op.access().map(|access| {
+            let piece = contiguous_elements(program, arguments, access, tile);
+            let waste = (32.0 / (piece * size)).max(1.0) * (1.0 + 8.0 / (piece * size).max(32.0));
+            moved = runs * elements * size * if piece < elements { waste } else { 1.0 };
+            self.pieces += runs * elements / piece;
+            program.contiguity(access, tile).map_or(1.0, |contiguity| contiguity.width as f64)
+        });
+        let steps = match op {
+            Op::Constant(_) | Op::Scalar(_) | Op::Remap(..) => return moved,
+            Op::Scan { .. } | Op::Sort { .. } => elements.log2(),
+            // Only the CPU's products are counted here. They pack their factors, then make the sum.
+            Op::Dot { operands: [a, ..], .. } => {
+                let (depth, sides) = (
+                    function.ty(*a).extents()[1] as f64,
+                    tile.extents().iter().sum::<usize>() as f64,
+                );
+                self.multiplying +=
+                    runs * (0.3 + 4e-4 * (sides * depth + elements) + 3e-5 * elements * depth);
+                1.0
+            }
+            _ => 1.0,
+        };
+        self.work.push(Work { elements, runs: runs * steps, width });
+        moved
     }
 
     /// Whether each thread has enough of the largest tiles to fill the widest vectors.
@@ -153,7 +158,7 @@ impl Model {
             let each = 1e-4 * (1.0 + self.largest_tile / 8192.0);
             let statements: f64 =
                 self.work.iter().map(|work| work.runs * (0.03 + work.elements * each)).sum();
-            return turns * (statements + self.pieces * 0.05);
+            return turns * (statements + self.pieces * 0.05 + self.multiplying);
         }
         let (warps, threads) = (warps as f64, 32.0 * warps as f64);
         let share = |elements: f64| (elements / threads).max(1.0);
@@ -192,6 +197,36 @@ impl Model {
             1.0 + if turns > 1.0 { (0.03 + 0.2 * reductions.min(1.0)) / resident } else { 0.0 };
         // Limits that are close to each other overlap badly.
         lumpy * spills * limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
+    }
+}
+
+/// Visits each statement that is no loop or branch, with how often it runs if its block runs `runs` times.
+pub(super) fn for_each_run<'a>(
+    block: &'a Block,
+    arguments: &[i64],
+    runs: f64,
+    visit: &mut impl FnMut(&'a Statement, f64),
+) {
+    for statement in &block.statements {
+        match &inner_runs(&statement.op, arguments, runs)[..] {
+            [] => visit(statement, runs),
+            inner => {
+                inner.iter().for_each(|&(block, runs)| for_each_run(block, arguments, runs, visit))
+            }
+        }
+    }
+}
+
+/// The blocks of a loop or branch, each with a guess at how often it runs.
+fn inner_runs<'a>(op: &'a Op, arguments: &[i64], runs: f64) -> Vec<(&'a Block, f64)> {
+    match op {
+        Op::For { start, end, body, .. } => {
+            let trips = (end - start).range_given(&|var: Var| var.among(arguments)).high;
+            vec![(body, runs * trips.clamp(0, 1 << 24) as f64)]
+        }
+        Op::While { body, .. } => vec![(body, runs * 8.0)],
+        Op::If { then, otherwise, .. } => vec![(then, runs / 2.0), (otherwise, runs / 2.0)],
+        _ => Vec::new(),
     }
 }
 

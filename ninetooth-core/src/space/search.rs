@@ -7,8 +7,8 @@ use rustc_hash::FxBuildHasher;
 use super::{Point, Space};
 use crate::{Result, error};
 
-/// A space with more points than this, before any cut, is sampled and not listed.
-const LISTED: usize = 1 << 14;
+/// A space with more choices of block sizes than this, before any cut, is sampled and not listed.
+const LISTED: usize = 3000;
 
 /// The choices of block sizes in a sample.
 const SAMPLED: u64 = 256;
@@ -28,7 +28,8 @@ impl Space<'_> {
     /// The points in order.
     pub(super) fn search(&self) -> Result<Vec<Point>> {
         let mut search = Search { space: self, points: Vec::new(), furthest: None, effort: EFFORT };
-        if self.domains.iter().fold(1, |size, domain| domain.len().saturating_mul(size)) <= LISTED {
+        let blocks = &self.domains[..self.trace.metas.len()];
+        if blocks.iter().fold(1, |size, domain| domain.len().saturating_mul(size)) <= LISTED {
             search.descend(&mut Vec::new(), None);
         } else {
             (0..SAMPLED).for_each(|seed| search.descend(&mut Vec::new(), Some(seed)));
@@ -47,9 +48,9 @@ impl Search<'_> {
     /// With a seed, tries block sizes in a random order, and stops at the first that has points.
     fn descend(&mut self, chosen: &mut Vec<i64>, seed: Option<u64>) {
         let Some(mut values) = self.space.domains.get(chosen.len()).cloned() else {
-            return self.points.push(Point::new(chosen.clone()));
+            return self.points.push(Point::new(chosen, self.space.trace.metas.len()));
         };
-        let seed = seed.filter(|_| chosen.len() + 1 < self.space.domains.len());
+        let seed = seed.filter(|_| chosen.len() < self.space.trace.metas.len());
         seed.into_iter()
             .for_each(|seed| shuffle(&mut values, FxBuildHasher.hash_one((seed, &chosen))));
         let before = self.points.len();
@@ -59,7 +60,7 @@ impl Search<'_> {
             }
             self.effort -= 1;
             chosen.push(value);
-            match self.space.violated(chosen) {
+            match self.space.violated(chosen, chosen.len() - 1) {
                 None => self.descend(chosen, seed),
                 Some(inequality) => {
                     if self.furthest.as_ref().is_none_or(|(_, known)| known.len() < chosen.len()) {

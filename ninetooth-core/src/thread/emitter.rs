@@ -48,6 +48,7 @@ pub struct Emitter {
     prologue: Vec<Instruction>,
     instructions: Vec<Instruction>,
     parameters: Vec<Parameter>,
+    maps: Vec<TensorMap>,
     /// For each half that [`split`](Self::split) gave, the whole and whether it is the high one.
     wholes: FxHashMap<Operand, (Operand, bool)>,
     registers: u32,
@@ -113,13 +114,34 @@ impl Emitter {
     }
 
     pub fn parameter(&mut self, source: ParameterSource, class: Class) -> Operand {
-        let parameter = Parameter { source, class };
-        let index =
-            self.parameters.iter().position(|known| *known == parameter).unwrap_or_else(|| {
-                self.parameters.push(parameter);
-                self.parameters.len() - 1
-            });
+        let index = self.declare(source, class);
         self.once(Opcode::Parameter(index), class)
+    }
+
+    /// The place of a parameter among the words of a launch.
+    pub fn declare(&mut self, source: ParameterSource, class: Class) -> usize {
+        place(&mut self.parameters, Parameter { source, class })
+    }
+
+    /// The address of a tensor map.
+    pub fn map(&mut self, map: TensorMap) -> Operand {
+        let index = place(&mut self.maps, map);
+        let own = self.once(Opcode::Transfer(Transfer::Map(index)), Class::B64);
+        self.compute(Opcode::Transfer(Transfer::GenericMap), Type::Bits(64), &[own])
+    }
+
+    pub fn transfer(&mut self, guard: Operand, transfer: Transfer, sources: &[Operand]) {
+        self.emit(guard, Opcode::Transfer(transfer), Type::Bits(32), &[], sources);
+    }
+
+    /// A sum of 32-bit addresses.
+    pub fn offset(&mut self, base: Operand, bytes: usize) -> Operand {
+        self.compute(Opcode::Add, Type::Unsigned(32), &[base, Immediate(bytes as u64)])
+    }
+
+    /// `base + index * stride`, in 32 bits.
+    pub fn indexed(&mut self, base: Operand, index: Operand, stride: usize) -> Operand {
+        self.compute(Opcode::MulAdd, Type::Unsigned(32), &[index, Immediate(stride as u64), base])
     }
 
     fn once(&mut self, opcode: Opcode, class: Class) -> Operand {
@@ -261,8 +283,25 @@ impl Emitter {
             }
         }
         instructions.retain(|instruction| is_live(instruction, &needed));
-        Kernel { threads, shared_bytes, parameters: self.parameters, instructions }
+        let (parameters, maps) = (self.parameters, self.maps);
+        Kernel {
+            threads,
+            shared_bytes,
+            persistent: false,
+            cluster: 1,
+            parameters,
+            maps,
+            instructions,
+        }
     }
+}
+
+/// Where an item is in a list, which gets it if it lacks it.
+fn place<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|known| *known == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
 }
 
 impl Instruction {
@@ -271,6 +310,10 @@ impl Instruction {
             Operand::Register(register) => Some(*register),
             Immediate(_) => None,
         });
-        sources.chain(self.guard)
+        let accumulates =
+            matches!(self.opcode, Opcode::Matrix(Matrix::MultiplyAsync { accumulates: true, .. }));
+        sources
+            .chain(self.guard)
+            .chain(self.destinations.iter().copied().filter(move |_| accumulates))
     }
 }

@@ -4,9 +4,13 @@
 //! instruction carries the type that it reads them as.
 
 mod emitter;
+mod matrix;
+mod transfer;
 mod verify;
 
 pub use emitter::{Emitter, Scoped};
+pub use matrix::{Matrix, descriptor};
+pub use transfer::{TensorMap, Transfer};
 pub use verify::verify;
 
 use crate::passes::evaluate;
@@ -16,7 +20,13 @@ use crate::symbolic::Expr;
 pub struct Kernel {
     pub threads: usize,
     pub shared_bytes: usize,
+    /// Whether its blocks share all the programs out, however few blocks there are.
+    pub persistent: bool,
+    /// Blocks that run together.
+    pub cluster: usize,
     pub parameters: Vec<Parameter>,
+    /// They are passed after the parameters.
+    pub maps: Vec<TensorMap>,
     pub instructions: Vec<Instruction>,
 }
 
@@ -134,7 +144,11 @@ pub enum Opcode {
     /// The source of the lane whose number is given, or differs in the given bits.
     ShuffleIndex,
     ShuffleXor,
+    /// For the whole block, or with the number of a barrier and of the threads that meet there.
     Barrier,
+    WarpBarrier,
+    Matrix(Matrix),
+    Transfer(Transfer),
     Label(u32),
     Branch(u32),
     /// Lets the next launch begin, and waits for the last one's writes.
@@ -146,6 +160,7 @@ pub enum Opcode {
 pub enum Special {
     Thread,
     Block,
+    Blocks,
     SharedBase,
 }
 
@@ -256,6 +271,9 @@ impl Opcode {
             Store(_)
                 | Atomic(_)
                 | Barrier
+                | WarpBarrier
+                | Matrix(_)
+                | Transfer(_)
                 | Label(_)
                 | Branch(_)
                 | LaunchDependents
@@ -272,10 +290,14 @@ impl Opcode {
             _ => ty,
         }
     }
+}
 
-    /// The type of one source of an instruction of type `ty`.
-    pub fn source_type(self, ty: Type, source: usize) -> Type {
-        match (self, source) {
+impl Instruction {
+    pub fn source_type(&self, source: usize) -> Type {
+        let ty = self.ty;
+        match (self.opcode, source) {
+            (Opcode::Matrix(matrix), _) => matrix.source_type(source, self.sources.len()),
+            (Opcode::Transfer(transfer), _) => transfer.source_type(source),
             (Opcode::Pack, _) => Type::Bits(ty.bits() / 2),
             (Opcode::Convert(from, _), _) => from,
             (Opcode::MulAddWide, 2) => Type::Signed(64),

@@ -22,7 +22,7 @@ pub fn verify(kernel: &Kernel) -> Result<()> {
     for instruction in &kernel.instructions {
         let Instruction { guard, opcode, ty, destinations, sources } = instruction;
         let typed = sources.iter().enumerate().all(|(index, source)| {
-            let class = opcode.source_type(*ty, index).class();
+            let class = instruction.source_type(index).class();
             match source {
                 Operand::Register(register) => register.class == class,
                 Operand::Immediate(bits) => u64::BITS - bits.leading_zeros() <= class.bits(),

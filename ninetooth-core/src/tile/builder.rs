@@ -21,7 +21,7 @@ pub struct Builder {
 }
 
 struct Origin {
-    /// The statement, if it is pure.
+    /// The statement, if it is pure or a load.
     definition: Option<Op>,
     depth: usize,
     /// Whether it is made of index maps and constants alone.
@@ -130,6 +130,7 @@ impl Builder {
             return value;
         }
         let value = self.push(key.0.clone(), std::slice::from_ref(&key.1))[0];
+        self.origins[value.0].definition = Some(key.0.clone());
         self.innermost().known.insert(key, value);
         value
     }

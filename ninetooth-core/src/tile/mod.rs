@@ -64,11 +64,16 @@ pub enum Op {
     /// The source at these coordinates, and anything where they are out of range. Broadcasts,
     /// transposes, reshapes and the steps of scans and sorts are all this.
     Remap(Value, Vec<Expr>),
-    /// Anything, where the guards fail.
+    /// Where the guards fail it gives 0, or anything if the program also writes the tensor.
     Load(Access),
     Store(Access, Value),
     /// Gives the old values. The operands are the value, or the expected and the new one.
     Atomic(AtomicOp, Access, Vec<Value>),
+    /// `sum + a b`, for `[a, b, sum]`. With `rough`, `f32` factors may be cut to tf32.
+    Dot {
+        operands: [Value; 3],
+        rough: bool,
+    },
     /// Leaves an extent of 1, combining in any order. The block takes two sets of scalars.
     Reduce {
         axis: usize,
@@ -157,6 +162,30 @@ impl Function {
         &self.types[value.0]
     }
 
+    /// Every statement, each before those inside it.
+    pub fn statements(&self) -> Vec<&Statement> {
+        let mut statements = Vec::new();
+        self.body.walk(&mut |statement| statements.push(statement));
+        statements
+    }
+
+    /// Whether any statement changes the tensor.
+    pub fn writes(&self, tensor: usize) -> bool {
+        let writes = |op: &Op| op.writes() && op.access().is_some_and(|own| own.tensor == tensor);
+        self.statements().iter().any(|statement| writes(&statement.op))
+    }
+
+    pub fn has_dot(&self) -> bool {
+        self.body.has_dot()
+    }
+
+    /// How often each value is read or yielded.
+    pub fn use_counts(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.types.len()];
+        self.body.statements.iter().flat_map(Statement::uses).for_each(|used| counts[used.0] += 1);
+        counts
+    }
+
     /// The type whose lanes the statement's index maps speak of.
     pub fn domain(&self, statement: &Statement) -> Option<&TileType> {
         match statement.op {
@@ -167,6 +196,12 @@ impl Function {
 }
 
 impl Block {
+    pub fn has_dot(&self) -> bool {
+        let mut found = false;
+        self.walk(&mut |statement| found |= matches!(statement.op, Op::Dot { .. }));
+        found
+    }
+
     /// Visits every statement, each before those inside it.
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Statement)) {
         for statement in &self.statements {
@@ -245,6 +280,7 @@ impl Op {
             Op::Remap(value, _) | Op::Store(_, value) | Op::If { condition: value, .. } => {
                 vec![*value]
             }
+            Op::Dot { operands, .. } => operands.to_vec(),
             Op::Map(_, values)
             | Op::Atomic(_, _, values)
             | Op::Reduce { inputs: values, .. }

@@ -56,6 +56,9 @@ impl Function {
             Op::Atomic(op, access, values) => {
                 format!("atomic {op:?} {} to {access}", commas(values))
             }
+            Op::Dot { operands: [a, b, sum], rough } => {
+                format!("dot {a}, {b} onto {sum}{}", if *rough { " in tf32" } else { "" })
+            }
             Op::Reduce { axis, inputs, .. } => format!("reduce {} along {axis}", commas(inputs)),
             Op::Scan { axis, inputs, .. } => format!("scan {} along {axis}", commas(inputs)),
             Op::Sort { axis, inputs } => format!("sort {} along {axis}", commas(inputs)),

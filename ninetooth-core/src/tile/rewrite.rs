@@ -26,8 +26,9 @@ pub trait Pass {
         Vec::new()
     }
 
-    /// Builds a replacement for a statement whose operands have already been copied.
-    fn expand(&self, _builder: &mut Builder, _op: &Op) -> Option<Vec<Value>> {
+    /// Builds a replacement for a statement whose operands have already been copied. Its index
+    /// maps speak of the lanes of `shape`.
+    fn expand(&self, _builder: &mut Builder, _op: &Op, _shape: &[Expr]) -> Option<Vec<Value>> {
         None
     }
 }
@@ -103,6 +104,9 @@ impl Rewriter<'_> {
             Op::Atomic(op, access, operands) => {
                 Op::Atomic(*op, self.access(access, &lanes).simplified(), self.values(operands))
             }
+            Op::Dot { operands, rough } => {
+                Op::Dot { operands: operands.map(|operand| self.values[&operand]), rough: *rough }
+            }
             Op::Reduce { axis, inputs, .. }
             | Op::Scan { axis, inputs, .. }
             | Op::Sort { axis, inputs }
@@ -143,7 +147,9 @@ impl Rewriter<'_> {
                 Op::If { condition, then, otherwise: self.block(otherwise, Region::Branch) }
             }
         };
-        self.pass.expand(&mut self.builder, &op).unwrap_or_else(|| self.emit(op, &types, &shape))
+        self.pass
+            .expand(&mut self.builder, &op, &shape)
+            .unwrap_or_else(|| self.emit(op, &types, &shape))
     }
 
     fn counted_loop(

@@ -115,6 +115,12 @@ impl Verifier<'_> {
                 Op::Atomic(_, _, values) => {
                     self.types(values).into_iter().all(|ty| results == [ty])
                 }
+                Op::Dot { operands, .. } => {
+                    let [a, b, sum] = operands.map(|operand| self.function.ty(operand));
+                    let chained = matches!((&a.shape[..], &b.shape[..], domain),
+                        ([m, k], [depth, n], [rows, columns]) if (m, k, n) == (rows, depth, columns));
+                    chained && a.dtype == b.dtype && gives(a.dtype.promoted()) && results[0] == *sum
+                }
                 Op::Reduce { axis, inputs, combine } => {
                     let mut reduced = self.types(inputs);
                     reduced.iter_mut().for_each(|ty| ty.shape[*axis] = 1.into());

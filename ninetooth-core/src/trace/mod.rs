@@ -19,6 +19,7 @@ pub use signature::{Argument, ArgumentSymbol, Pattern, Signature, Source, Tensor
 pub use tracer::{Handle, Object, Tracer, with};
 
 use crate::arrange::Requirement;
+use crate::schedule::Mapping;
 use crate::symbolic::{Expr, Var};
 use crate::tile::Function;
 use crate::{Hash, Result, Site, commas, ensure};
@@ -81,6 +82,10 @@ impl Trace {
         reads
     }
 
+    pub fn has_dot(&self) -> bool {
+        self.stages.iter().any(|stage| stage.function.has_dot())
+    }
+
     /// An expression in the names that the user gave.
     pub fn show(&self, expr: &Expr) -> String {
         show(expr, &self.signature, &self.metas)
@@ -90,7 +95,10 @@ impl Trace {
 fn show(expr: &Expr, signature: &Signature, metas: &[Meta]) -> String {
     expr.text(&|var| match var {
         Var::Argument(index) => signature.symbols[index].name.clone(),
-        Var::Meta(index) => metas[index].name.clone(),
+        Var::Meta(index) => match metas.get(index) {
+            Some(meta) => meta.name.clone(),
+            None => Mapping::NAMES[index - metas.len()].to_owned(),
+        },
         other => other.to_string(),
     })
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use super::disjoint::Use;
 use super::{Masked, Meta, Signature, Stage, Viewed};
 use crate::arrange::{Arrangement, Requirement};
+use crate::schedule::Mapping;
 use crate::symbolic::{Expr, Var};
 use crate::tile::{Block, Builder, Region, TileType, Value};
 use crate::{Error, Result, Site, ensure, error, limits};
@@ -163,7 +164,11 @@ impl Tracer {
     /// The symbol of a tunable value. One name is one symbol.
     pub fn meta(&mut self, meta: Meta) -> Result<Expr> {
         let Meta { name, lower, upper, .. } = &meta;
-        ensure!(name != "warps", Kernel, "`warps` is the name of a setting of every config");
+        ensure!(
+            !Mapping::NAMES.contains(&name.as_str()),
+            Kernel,
+            "`{name}` is the name of a setting of configs"
+        );
         ensure!(*upper <= limits::SIZE, Kernel, "`{name}` may be at most {}", limits::SIZE);
         let count = meta.values().take(limits::META_VALUES + 1).count();
         ensure!(count > 0, Kernel, "`{name}` has no value in {lower}..={upper}");

@@ -4,6 +4,7 @@
 mod buffer;
 mod loops;
 mod memory;
+mod product;
 mod routine;
 mod walk;
 mod worker;

@@ -9,6 +9,7 @@ use ninetooth_core::{Result, error, limits};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::loops::{self, Loop};
+use super::product::{Product, column_major_factors, swap_lanes};
 use super::walk::{Context, Named, Piece, Walk};
 
 /// Its words are the arguments, then the address and span of each tensor, then the scalars.
@@ -45,6 +46,7 @@ pub enum Step {
     Index(Slot, Walk),
     Test(Slot, Walk),
     Map(Slot, [usize; 3], Loop),
+    Dot(Slot, [usize; 3], Product),
     Remap(Slot, Slot, Walk),
     FixedRemap(Slot, Slot, Vec<Piece>),
     Copy { to: Slot, from: Slot },
@@ -96,7 +98,9 @@ impl Routine {
         let routine =
             Routine { arguments, tensors, grid, slots, counters: 0, prologue, body, lanes: 0 };
         let (homes, free, invariant) = Default::default();
-        let mut builder = Builder { program, routine, sources, homes, free, invariant, weight: 1 };
+        let transposed = column_major_factors(program);
+        let mut builder =
+            Builder { program, routine, sources, homes, free, invariant, transposed, weight: 1 };
         builder.routine.body = builder.block(&program.function.body, &[])?;
         let parameters =
             builder.sources.into_iter().map(|source| Parameter { source, class: Class::B64 });
@@ -112,6 +116,7 @@ struct Builder<'a> {
     /// Buffers whose values are dead, so that a long program stays within the cache.
     free: Vec<usize>,
     invariant: FxHashSet<Value>,
+    transposed: FxHashSet<Value>,
     /// A guess at how often the statements at hand run.
     weight: u64,
 }
@@ -204,6 +209,24 @@ impl Builder<'_> {
                 )
             }
             Op::Remap(source, coordinates) => self.remap(out(), domain, *source, coordinates)?,
+            Op::Dot { operands: operands @ [a, b, sum], .. } => {
+                let (ty, depth) = (self.ty(*sum), self.ty(*a).extents()[1]);
+                let (transposed, extents) = (
+                    [a, b].map(|factor| self.transposed.contains(factor)),
+                    [domain[0], depth, domain[1]],
+                );
+                let step = Step::Dot(
+                    out(),
+                    operands.map(|operand| self.homes[&operand].index),
+                    Product { dtype: ty.dtype, extents, transposed },
+                );
+                self.routine.lanes =
+                    self.routine.lanes.saturating_add(work.saturating_mul(depth as u64 / 8));
+                step
+            }
+            Op::Load(access) if self.transposed.contains(&results[0]) => {
+                Step::Load(out(), self.place(vec![domain[1], domain[0]], &swap_lanes(access)))
+            }
             Op::Load(access) => Step::Load(out(), self.place(domain, access)),
             Op::Store(access, value) => Step::Store(self.homes[value], self.place(domain, access)),
             Op::Atomic(op, access, operands) => Step::Atomic(

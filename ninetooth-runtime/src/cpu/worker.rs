@@ -64,6 +64,11 @@ impl<'a> Worker<'a> {
                 vector_loop(tile, sources.map(|source| &worker.slots[source][..]), out.lanes);
                 Ok(())
             }),
+            Step::Dot(out, [a, b, sum], product) => self.produce(*out, |worker, tile| {
+                tile.copy_from_slice(&worker.slots[*sum]);
+                product.add_to(tile, [a, b].map(|&factor| &worker.slots[factor][..]));
+                Ok(())
+            }),
             Step::Remap(out, source, walk) => {
                 self.fill_pieces(*out, walk, |worker, piece, tile| {
                     memory::gather(&worker.slots[source.index], out.size, piece, tile)

@@ -8,7 +8,7 @@ use std::{mem, ptr};
 use cudarc::driver::sys::{self, CUevent_flags, CUgraph, CUgraphExec, CUgraphNode};
 use ninetooth_core::{Result, error};
 
-use super::module::{Function, pointers};
+use super::function::Function;
 use super::{Stream, check, checked, driver};
 use crate::backend::{Command, Sequence};
 use crate::lock;
@@ -67,26 +67,26 @@ unsafe fn append(
         function.ok_or_else(|| error!(Internal, "a command is for another kind of device"))?;
     let overlap = driver()?.add_dependencies.filter(|_| function.dependent_launch);
     let after = if overlap.is_some() { &[] } else { last.as_slice() };
-    let (mut parameters, mut node) = (pointers(&command.words), ptr::null_mut());
+    let mut node = ptr::null_mut();
     // SAFETY: zeros are the defaults of the structure, and the driver copies the parameters.
     unsafe {
-        let launch = sys::CUDA_KERNEL_NODE_PARAMS {
+        let launch = |parameters| sys::CUDA_KERNEL_NODE_PARAMS {
             func: function.handle,
-            gridDimX: command.programs,
+            gridDimX: function.blocks(command.programs),
             gridDimY: 1,
             gridDimZ: 1,
             blockDimX: function.threads,
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: function.shared_bytes,
-            kernelParams: parameters.as_mut_ptr(),
+            kernelParams: parameters,
             ..mem::zeroed()
         };
         let first = after.first().map_or(ptr::null(), ptr::from_ref);
-        check(
-            "adding to a graph",
-            sys::cuGraphAddKernelNode_v2(&mut node, graph, first, after.len(), &launch),
-        )?;
+        let add = |parameters| {
+            sys::cuGraphAddKernelNode_v2(&mut node, graph, first, after.len(), &launch(parameters))
+        };
+        check("adding to a graph", function.with_parameters(&command.words, add)?)?;
         if let (Some(add_dependencies), Some(last)) = (overlap, last) {
             check("adding to a graph", add_dependencies(graph, &last, &node, &OVERLAPPING, 1))?;
         }

@@ -1,9 +1,11 @@
 //! The CUDA backend: one stream of a GPU's primary context, through the driver alone.
 
 mod driver;
+mod function;
 mod graph;
 mod memory;
 mod module;
+mod tensor_map;
 
 use std::sync::Arc;
 
@@ -24,7 +26,7 @@ pub struct Cuda {
 
 /// A stream, which keeps its context alive.
 #[derive(Clone)]
-struct Stream(Arc<CudaStream>);
+pub struct Stream(Arc<CudaStream>);
 
 impl Stream {
     /// Makes the context this thread's, as every call into the driver needs, and gives the stream.

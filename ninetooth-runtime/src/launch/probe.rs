@@ -110,13 +110,13 @@ impl Inner {
         };
         let trace = std::sync::Arc::new(trace("probe", vec![Some(1); 2], &body)?);
         let vector = Argument::Tensor { shape: &[LARGEST as usize], strides: &[1], alignment: 16 };
-        let (binding, point) = (Binding::new(&trace, &[vector; 2])?, Point::new(vec![PROBE_WARPS]));
+        let (binding, point) = (Binding::new(&trace, &[vector; 2])?, Point::new(&[PROBE_WARPS], 0));
         let programs = specialise(&trace, &binding.facts, &[]);
         let built = self.backend.build(&Build {
             name: &trace.name,
             programs: vec![programs[0].legalised(self.backend.description().target)],
             widths: &[IndexWidth::Narrow],
-            warps: point.warps(),
+            mapping: point.mapping,
             cache: &Cache::none(),
         })?;
         let spills = built.stages[0].executable.spills();

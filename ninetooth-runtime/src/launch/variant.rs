@@ -41,7 +41,7 @@ impl Inner {
         let (variants, key) =
             (&self.memos.variants, (trace.hash, binding.facts.clone(), point.clone()));
         let variant = variants.get(&key).unwrap_or_else(|| {
-            let programs = specialise(trace, &binding.facts, point.metas());
+            let programs = specialise(trace, &binding.facts, &point.metas);
             let index_maps = programs.iter().map(Program::index_maps).collect();
             variants
                 .insert(key, Arc::new(Variant { programs, index_maps, built: Mutex::default() }))
@@ -75,7 +75,7 @@ impl Inner {
             name: &trace.name,
             programs: legalised,
             widths,
-            warps: point.warps(),
+            mapping: point.mapping,
             cache: &self.cache,
         };
         let built = self.backend.build(&build)?;

@@ -1,5 +1,7 @@
 //! Prints the thread IR as PTX. Nothing else writes PTX text, and this decides nothing.
 
+mod tensor;
+
 use std::fmt::{self, Display, Formatter, Write};
 
 use crate::thread::*;
@@ -35,8 +37,17 @@ impl Display for Kernel {
         let parameters = self.parameters.iter().enumerate();
         let parameters =
             parameters.map(|(index, p)| format!("\n    .param {} p{index}", p.class.ty()));
-        writeln!(f, "({}\n)", parameters.collect::<Vec<_>>().join(","))?;
-        writeln!(f, ".reqntid {}\n{{", self.threads)?;
+        let maps =
+            (0..self.maps.len()).map(|index| format!("\n    .param .align 64 .b8 map{index}[128]"));
+        writeln!(f, "({}\n)", parameters.chain(maps).collect::<Vec<_>>().join(","))?;
+        writeln!(f, ".reqntid {}", self.threads)?;
+        if self.persistent {
+            writeln!(f, ".minnctapersm 1")?;
+        }
+        if self.cluster > 1 {
+            writeln!(f, ".reqnctapercluster {}", self.cluster)?;
+        }
+        writeln!(f, "{{")?;
         for class in [Class::Predicate, Class::B16, Class::B32, Class::B64] {
             let written =
                 self.instructions.iter().flat_map(|instruction| &instruction.destinations);
@@ -56,7 +67,7 @@ impl Display for Instruction {
         }
         f.write_str("    ")?;
         self.guard.iter().try_for_each(|guard| write!(f, "@{guard} "))?;
-        let source = |(index, &source)| operand(source, self.opcode.source_type(self.ty, index));
+        let source = |(index, &source)| operand(source, self.source_type(index));
         let sources: Vec<_> = self.sources.iter().enumerate().map(source).collect();
         let destinations: Vec<_> = self.destinations.iter().map(ToString::to_string).collect();
         let (ty, results) = (self.ty, vector(&destinations));
@@ -64,6 +75,7 @@ impl Display for Instruction {
             Opcode::Pack => write!(f, "mov{ty} {results}, {}", vector(&sources)),
             Opcode::Special(Special::Thread) => write!(f, "mov.u32 {results}, %tid.x"),
             Opcode::Special(Special::Block) => write!(f, "mov.u32 {results}, %ctaid.x"),
+            Opcode::Special(Special::Blocks) => write!(f, "mov.u32 {results}, %nctaid.x"),
             Opcode::Special(Special::SharedBase) => write!(f, "mov.u32 {results}, shared"),
             Opcode::Parameter(index) => write!(f, "ld.param{ty} {results}, [p{index}]"),
             Opcode::Convert(from, rounding) => {
@@ -104,7 +116,13 @@ impl Display for Instruction {
             Opcode::ShuffleXor => {
                 write!(f, "shfl.sync.bfly.b32 {results}, {}, 31, -1", commas(sources))
             }
-            Opcode::Barrier => f.write_str("bar.sync 0"),
+            Opcode::Barrier if sources.is_empty() => f.write_str("bar.sync 0"),
+            Opcode::Barrier => write!(f, "bar.sync {}", commas(sources)),
+            Opcode::WarpBarrier => f.write_str("bar.warp.sync -1"),
+            Opcode::Matrix(matrix) => f.write_str(&tensor::matrix(matrix, &destinations, &sources)),
+            Opcode::Transfer(transfer) => {
+                f.write_str(&tensor::transfer(transfer, &results, &sources))
+            }
             Opcode::Branch(label) => write!(f, "bra L{label}"),
             Opcode::LaunchDependents => f.write_str("griddepcontrol.launch_dependents"),
             Opcode::WaitForPrevious => f.write_str("griddepcontrol.wait"),

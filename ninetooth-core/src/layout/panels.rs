@@ -1,0 +1,51 @@
+//! The layout of a matrix in shared memory that the copy engine and the tensor cores both know.
+//!
+//! The matrix is cut along its contiguous axis into panels at most 128 bytes wide, which follow one
+//! another. Within a panel, the 16-byte pieces of each row are permuted by the row's number, so that
+//! one piece from each of eight rows covers all the banks.
+
+use super::{LinearMap, Points, bits};
+
+/// Bytes after which the swizzle repeats, and so the alignment of a matrix.
+pub const PERIOD: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub struct Panels {
+    pub tile: Points,
+    /// The contiguous axis.
+    pub inner: usize,
+    pub row_bytes: usize,
+    pub panel_bytes: usize,
+    /// From a point to its offset in bytes.
+    pub offsets: LinearMap,
+    /// The room that it takes, which keeps the next one aligned.
+    pub bytes: usize,
+}
+
+impl Panels {
+    pub fn new(tile: Points, inner: usize, size: usize) -> Panels {
+        let (length, rows) = (tile.extents()[inner], tile.extents()[1 - inner]);
+        let row_bytes = (size << length.trailing_zeros()).min(128);
+        let panel_bytes = rows.next_power_of_two() * row_bytes;
+        let offset = |bit: u64| {
+            let (along, row) =
+                (tile.coordinate(bit, inner) * size, tile.coordinate(bit, 1 - inner));
+            let plain = along / row_bytes * panel_bytes + row * row_bytes + along % row_bytes;
+            (plain ^ (plain >> 3 & (row_bytes - 1) & 0x70)) as u64
+        };
+        let offsets = LinearMap::new(bits(tile.all()).map(offset).collect());
+        let bytes = (length * size / row_bytes - 1) * panel_bytes + rows * row_bytes;
+        Panels {
+            tile,
+            inner,
+            row_bytes,
+            panel_bytes,
+            offsets,
+            bytes: bytes.next_multiple_of(PERIOD),
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.tile.extents()[1 - self.inner]
+    }
+}

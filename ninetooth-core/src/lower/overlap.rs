@@ -1,0 +1,96 @@
+//! Lets asynchronous products run until something needs their sums.
+
+use super::Lowering;
+use crate::layout::Unit;
+use crate::thread::*;
+use crate::tile::{Block, Op, Statement, Value};
+
+/// One group of asynchronous products.
+pub struct Running {
+    pub sum: Value,
+    pub factors: [Value; 2],
+    /// The slots to give back once it has ended: each ring, and the slot's first barrier.
+    pub slots: Vec<(usize, Operand)>,
+}
+
+/// What a loop holds from its last turn, while that turn's products run on.
+pub struct Lag {
+    /// Whether there has been a turn.
+    started: Register,
+    /// For each ring, the first barrier of the slot.
+    slots: Vec<(usize, Register)>,
+}
+
+impl<'a> Lowering<'a> {
+    /// Waits for the products that a statement depends on.
+    pub(super) fn settle_for(&mut self, statement: &Statement) {
+        let needed = match statement.op {
+            _ if self.running.is_empty() => return,
+            Op::For { .. } | Op::While { .. } | Op::If { .. } => {
+                return self.settle(self.running.len());
+            }
+            // Products that add to the same registers run in order.
+            Op::Dot { operands: [a, b, sum], .. } if self.continues(statement.results[0], sum) => {
+                vec![a, b]
+            }
+            _ => statement.uses(),
+        };
+        let newest = self.running.iter().rposition(|running| needed.contains(&running.sum));
+        self.settle(newest.map_or(0, |newest| newest + 1));
+    }
+
+    /// Whether a product is asynchronous, and adds to the registers of `sum` themselves.
+    pub(super) fn continues(&self, product: Value, sum: Value) -> bool {
+        let own = &self.plan.products[&product];
+        own.unit == Unit::Warpgroup
+            && self.schedule.is_in_place(product)
+            && self.homes.get(&sum).is_some_and(|home| *home.layout == own.layout)
+    }
+
+    /// Waits for the oldest `count` groups.
+    pub(super) fn settle(&mut self, count: usize) {
+        if count > 0 {
+            self.emitter.mark(Opcode::Matrix(Matrix::Wait(self.running.len() - count)));
+            let slots: Vec<_> =
+                self.running.drain(..count).flat_map(|running| running.slots).collect();
+            slots.into_iter().for_each(|(ring, full)| self.give_back(TRUE, ring, full));
+        }
+    }
+
+    /// `None` unless the loop's products can overlap its next turn.
+    pub(super) fn lag(&mut self, body: &Block) -> Option<Lag> {
+        let products = || body.statements.iter().filter(|own| matches!(own.op, Op::Dot { .. }));
+        let at_home = |own: &Statement| {
+            self.plan.products[&own.results[0]].layout == *self.plan.layout(own.results[0])
+        };
+        (self.schedule.overlaps(body, self.mapping) && products().all(at_home)).then_some(())?;
+        let rings = products().flat_map(|statement| self.rings_at(statement, |ring| ring.last));
+        let rings: Vec<_> = rings.collect();
+        let slots =
+            rings.into_iter().map(|ring| (ring, self.emitter.variable(Class::B32, ZERO))).collect();
+        Some(Lag { started: self.emitter.variable(Class::Predicate, ZERO), slots })
+    }
+
+    /// Starts one turn's products, and then waits for those of the turn before.
+    pub(super) fn overlapped_turn(&mut self, body: &'a Block, lag: &Lag) {
+        self.statements(body);
+        self.emitter.mark(Opcode::Matrix(Matrix::Wait(self.running.len())));
+        for (ring, full) in
+            std::mem::take(&mut self.running).into_iter().flat_map(|running| running.slots)
+        {
+            let Some(&(_, held)) = lag.slots.iter().find(|(own, _)| *own == ring) else { continue };
+            let last = self.emitter.variable(Class::B32, held.into());
+            self.give_back(lag.started.into(), ring, last.into());
+            self.emitter.assign(held, full);
+        }
+        self.emitter.assign(lag.started, TRUE);
+    }
+
+    /// After the loop, waits for its last turn.
+    pub(super) fn catch_up(&mut self, lag: &Lag) {
+        self.emitter.mark(Opcode::Matrix(Matrix::Wait(0)));
+        self.region(|lowering| {
+            lag.slots.iter().for_each(|&(ring, held)| lowering.give_back(TRUE, ring, held.into()))
+        });
+    }
+}

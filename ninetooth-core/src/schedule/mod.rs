@@ -1,0 +1,213 @@
+//! How a program with products uses a multiprocessor.
+//!
+//! Loads that feed products leave the program. A second set of warps, the producers, makes them ahead
+//! of time, into rings of slots in shared memory. The program's own warps, the consumers, wait for a
+//! slot to be full and say when it is empty again. Blocks are persistent, so the producers fetch for the
+//! next program while the consumers end this one.
+//!
+//! This module only decides. The cost model reads the decisions, and lowering carries them out.
+
+mod boxes;
+mod order;
+mod rings;
+mod slice;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub use boxes::Boxes;
+pub use order::Order;
+pub use rings::{Ring, Staged};
+
+use crate::Arch;
+use crate::element::DType;
+use crate::layout::{Layout, Points, Unit};
+use crate::passes::Program;
+use crate::tile::{Block, Function, Op, Statement, Value};
+
+/// Warps that produce: a warpgroup, which is what can give registers away.
+pub const PRODUCERS: usize = 4;
+
+/// The part of a config that is no block size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Mapping {
+    pub warps: usize,
+    /// Slots in the rings of loops.
+    pub stages: usize,
+    /// Blocks that share their loads.
+    pub cluster: usize,
+}
+
+impl Mapping {
+    /// Of its fields, in a config. A kernel with no `dot` has only the first.
+    pub const NAMES: [&str; 3] = ["warps", "stages", "cluster"];
+}
+
+pub struct Schedule<'a> {
+    pub program: &'a Program,
+    pub arch: Arch,
+    /// Whether the copy engine may be used.
+    pub boxed: bool,
+    pub rings: Vec<Ring<'a>>,
+    /// What the producers run: the staged loads, and what leads to them.
+    pub producer: Function,
+    pub order: Order,
+    /// The products that may overwrite the sum that they add to.
+    in_place: FxHashSet<Value>,
+    uses: Vec<usize>,
+    whole_rows: bool,
+}
+
+/// How one `dot` runs.
+pub struct Product {
+    pub unit: Unit,
+    /// The type that the unit reads the factors as.
+    pub factors: DType,
+    /// Of the sum.
+    pub layout: Layout,
+}
+
+impl<'a> Schedule<'a> {
+    pub fn new(program: &'a Program, arch: Arch, boxed: bool) -> Schedule<'a> {
+        let (function, boxed) = (&program.function, boxed && arch.is_hopper());
+        let pipelined = arch.has_pipelines() && function.has_dot();
+        let (mut rings, producer) = rings::find(program, pipelined, boxed);
+        let order = Order::new(program, &producer, &mut rings);
+        let mut schedule = Schedule {
+            program,
+            arch,
+            boxed,
+            rings,
+            producer,
+            order,
+            in_place: FxHashSet::default(),
+            uses: function.use_counts(),
+            whole_rows: false,
+        };
+        schedule.find_in_place(&function.body);
+        // Rows that stay in one warp are reduced by shuffles, and are a left factor as they stand.
+        schedule.whole_rows = function.statements().iter().any(|statement| match statement.op {
+            Op::Dot { operands: [a, ..], .. } => schedule.staged(a).is_none(),
+            Op::Reduce { axis, .. } => axis == 1,
+            _ => false,
+        });
+        schedule
+    }
+
+    fn find_in_place(&mut self, block: &Block) {
+        let mut owned = block.parameters.clone();
+        for statement in &block.statements {
+            statement.op.blocks().into_iter().for_each(|inner| self.find_in_place(inner));
+            if let Op::Dot { operands: [.., sum], .. } = statement.op {
+                if owned.contains(&sum) && self.uses[sum.0] == 1 {
+                    self.in_place.insert(statement.results[0]);
+                }
+                owned.push(statement.results[0]);
+            }
+        }
+    }
+
+    pub fn is_in_place(&self, product: Value) -> bool {
+        self.in_place.contains(&product)
+    }
+
+    pub fn staged(&self, value: Value) -> Option<&Staged> {
+        self.rings.iter().flat_map(|ring| &ring.tiles).find(|tile| tile.value == value)
+    }
+
+    /// Slots in a ring. One that is filled once for each program, beside a loop, needs just one.
+    pub fn depth(&self, ring: &Ring<'_>, stages: usize) -> usize {
+        if ring.looped || self.rings.iter().all(|ring| !ring.looped) { stages } else { 1 }
+    }
+
+    /// The bytes of all rings, and then of their barriers.
+    pub fn ring_bytes(&self, stages: usize) -> [usize; 2] {
+        let slots = self.rings.iter().map(|ring| (ring, self.depth(ring, stages)));
+        slots.fold([0; 2], |[data, barriers], (ring, depth)| {
+            [data + depth * ring.slot_bytes(), barriers + 16 * depth]
+        })
+    }
+
+    /// The blocks of a cluster: 1, unless they would have something to share.
+    pub fn cluster(&self, mapping: Mapping) -> usize {
+        if self.order.cluster_axis.is_some() { mapping.cluster } else { 1 }
+    }
+
+    /// Each `dot`, by its result.
+    pub fn products(&self, warps: usize) -> FxHashMap<Value, Product> {
+        let statements = self.program.function.statements().into_iter();
+        statements
+            .filter_map(|own| Some((*own.results.first()?, self.product(own, warps)?)))
+            .collect()
+    }
+
+    pub fn product(&self, statement: &Statement, warps: usize) -> Option<Product> {
+        use DType::*;
+        let Op::Dot { operands: [a, b, sum], rough } = statement.op else { return None };
+        let (factor, extents) =
+            (self.program.function.ty(a), self.program.function.ty(sum).extents());
+        let (m, n, size) = (extents[0], extents[1], factor.dtype.size());
+        let known = matches!(factor.dtype, F16 | BF16 | I8 | F8E4M3 | F8E5M2) || rough;
+        let fits = |rows, columns| {
+            m % rows == 0 && n % columns == 0 && factor.extents()[1] * size % 32 == 0
+        };
+        let along_depth =
+            |factor, depth| self.staged(factor).is_none_or(|own| own.panels.inner == depth);
+        // `wgmma` transposes only 16-bit elements.
+        let readable = size == 2 || along_depth(a, 1) && along_depth(b, 0);
+        let unit = match known && self.arch.has_pipelines() {
+            true if self.arch.is_hopper() && warps >= 4 && fits(64, 16) && readable => {
+                Unit::Warpgroup
+            }
+            true if fits(16, 8) => Unit::Warp,
+            _ => Unit::Thread {
+                run: if self.staged(b).is_some() && along_depth(b, 0) {
+                    1
+                } else {
+                    (16 / size).min(4)
+                },
+            },
+        };
+        let whole_rows = self.whole_rows && unit == Unit::Warp;
+        let factors = if unit == Unit::Warp && factor.dtype.is_float() && size == 1 {
+            F16
+        } else {
+            factor.dtype
+        };
+        Some(Product {
+            unit,
+            factors,
+            layout: Layout::of_sum(Points::new(extents), unit, warps, whole_rows),
+        })
+    }
+
+    /// Whether a loop's products may still run while its next turn begins: they only add to what it
+    /// carries, and read only rings.
+    pub fn overlaps(&self, body: &Block, mapping: Mapping) -> bool {
+        let carried = |sum: Value, result: Value| {
+            body.parameters.iter().zip(&body.yields).any(|pair| pair == (&sum, &result))
+                && self.is_in_place(result)
+                && self.uses[result.0] == 1
+        };
+        let allows = |statement: &Statement| match statement.op {
+            Op::Dot { operands: [a, b, sum], .. } => {
+                self.product(statement, mapping.warps)
+                    .is_some_and(|own| own.unit == Unit::Warpgroup)
+                    && [a, b]
+                        .into_iter()
+                        .all(|factor| self.staged(factor).is_some_and(|own| !own.in_registers))
+                    && carried(sum, statement.results[0])
+            }
+            ref other => other.blocks().is_empty(),
+        };
+        mapping.stages > 1 && body.has_dot() && body.statements.iter().all(allows)
+    }
+
+    /// The registers of each producer and of each consumer, if they differ.
+    pub fn register_split(&self, warps: usize) -> Option<[usize; 2]> {
+        let groups = warps / PRODUCERS;
+        let even = 512 / (groups + 1) / 8 * 8;
+        let producer = if self.rings.iter().all(Ring::is_boxed) { 24 } else { even / 16 * 8 + 8 };
+        (self.arch.is_hopper() && !self.rings.is_empty() && groups > 1)
+            .then(|| [producer, (even + (even - producer) / groups) / 8 * 8])
+    }
+}

@@ -1,0 +1,246 @@
+//! The cost model of a program with products on a GPU, in cycles of an H100's multiprocessor.
+//!
+//! A program takes as long as the slowest of its tensor cores, its shared memory and its producers,
+//! plus the element-wise work that nothing overlaps. A launch takes whole waves of programs, and no
+//! less than its tensors take to cross the bus.
+
+use rustc_hash::FxHashMap;
+
+use super::Machine;
+use super::cost::{BUS_SHARE, for_each_run};
+use crate::layout::{LANE_BITS, PERIOD, Unit};
+use crate::passes::evaluate;
+use crate::schedule::{Mapping, PRODUCERS, Product, Schedule};
+use crate::tile::{Op, Statement, TileType};
+use crate::{Result, ensure};
+
+const CYCLES_PER_MICROSECOND: f64 = 1650.0;
+/// Bytes in a cycle: from shared memory, and from the L2 cache by boxes and by `cp.async`.
+const SHARED: f64 = 128.0;
+const BOXES: f64 = 48.0;
+const COPIES: f64 = 28.0;
+/// Cycles from asking for a tile to having it, to start a kernel, and to start a product.
+const LATENCY: f64 = 1100.0;
+const LAUNCH: f64 = 2500.0;
+const START: f64 = 90.0;
+
+pub struct Model<'a> {
+    schedule: &'a Schedule<'a>,
+    arguments: &'a [i64],
+    /// Each `dot`, and how often one program runs it.
+    dots: Vec<(&'a Statement, f64)>,
+    /// For each ring, how often one program fills it.
+    fills: Vec<f64>,
+    /// Element-wise instructions, over all threads, and the bytes that those load and store.
+    lanes: f64,
+    moved: f64,
+    /// Times that consumers wait for a load of their own.
+    stalls: f64,
+    /// The size of all tensors that are touched.
+    traffic: f64,
+    by_warps: FxHashMap<usize, Multiplying>,
+}
+
+/// What the products cost, for a number of warps.
+#[derive(Clone, Copy, Default)]
+struct Multiplying {
+    cycles: f64,
+    starts: f64,
+    /// Of one thread.
+    registers: f64,
+    /// Bytes of shared memory for factors that no ring has.
+    scratch: usize,
+}
+
+impl<'a> Model<'a> {
+    pub fn of(schedule: &'a Schedule<'a>, arguments: &'a [i64]) -> Model<'a> {
+        let (program, mut touched) =
+            (schedule.program, vec![false; schedule.program.tensors.len()]);
+        let (dots, fills, by_warps) =
+            (Vec::new(), vec![0.0; schedule.rings.len()], FxHashMap::default());
+        let mut model = Model {
+            schedule,
+            arguments,
+            dots,
+            fills,
+            lanes: 0.0,
+            moved: 0.0,
+            stalls: 0.0,
+            traffic: 0.0,
+            by_warps,
+        };
+        for_each_run(&program.function.body, arguments, 1.0, &mut |statement, runs| {
+            let Some(tile) = program.function.domain(statement) else { return };
+            let (elements, result) = (tile.elements() as f64, statement.results.first());
+            statement.op.access().into_iter().for_each(|access| touched[access.tensor] = true);
+            let ring = schedule
+                .rings
+                .iter()
+                .position(|ring| ring.tiles.iter().any(|own| Some(&own.value) == result));
+            match (&statement.op, ring) {
+                (_, Some(ring)) => model.fills[ring] = runs,
+                (Op::Dot { .. }, _) => model.dots.push((statement, runs)),
+                (Op::Load(_) | Op::Store(..) | Op::Atomic(..), _) => {
+                    model.moved += runs * elements * tile.dtype.size() as f64;
+                    model.stalls +=
+                        if statement.op.writes() || tile.is_single() { 0.0 } else { runs };
+                }
+                (Op::Map(operator, _), _) => {
+                    model.lanes += runs * elements * if operator.is_exact() { 1.0 } else { 6.0 }
+                }
+                (Op::Reduce { inputs, .. }, _) => {
+                    model.lanes += runs * program.function.ty(inputs[0]).elements() as f64
+                }
+                _ => {}
+            }
+        });
+        let bytes = |storage: &crate::passes::Storage| {
+            storage.shape.iter().map(|size| evaluate(size, arguments) as f64).product::<f64>()
+                * storage.dtype.size() as f64
+        };
+        model.traffic = program
+            .tensors
+            .iter()
+            .zip(touched)
+            .filter(|(_, touched)| *touched)
+            .map(|(own, _)| bytes(own))
+            .sum();
+        model
+    }
+
+    /// In microseconds. Fails if the shared memory does not fit.
+    pub fn time(&mut self, machine: &Machine, mapping: Mapping) -> Result<f64> {
+        let (schedule, limit) = (self.schedule, machine.shared_limit);
+        if !self.by_warps.contains_key(&mapping.warps) {
+            self.by_warps.insert(mapping.warps, self.multiplying(mapping.warps));
+        }
+        let own = self.by_warps[&mapping.warps];
+        let rings =
+            schedule.ring_bytes(mapping.stages).iter().sum::<usize>().next_multiple_of(PERIOD);
+        let shared = rings + own.scratch;
+        ensure!(
+            shared <= limit,
+            Config,
+            "the config needs {shared} bytes of shared memory, and the device has {limit}"
+        );
+
+        let (warps, cluster) = (mapping.warps as f64, schedule.cluster(mapping));
+        let all_warps = mapping.warps + if schedule.rings.is_empty() { 0 } else { PRODUCERS };
+        let split = schedule.register_split(mapping.warps);
+        let budget =
+            split.map_or(512 / all_warps.div_ceil(4), |[_, consumer]| consumer).min(255) as f64;
+        let spills = (own.registers / budget).max(1.0).powi(4);
+        // Stores that wait for memory, where no buffer is left for the copy engine.
+        let outlet = (limit - shared).min(8192 * mapping.warps) / (2048 * mapping.warps);
+        let by_registers = if split.is_some() {
+            1.0
+        } else {
+            2048.0 / (all_warps as f64 * (own.registers + 16.0))
+        };
+        let resident = by_registers
+            .min((limit / (shared + 2048 * mapping.warps * outlet + 1024)) as f64)
+            .floor()
+            .max(1.0);
+
+        let grid = schedule.order.grid(schedule.program, cluster);
+        let programs =
+            grid.iter().map(|extent| evaluate(extent, self.arguments) as f64).product::<f64>()
+                * cluster as f64;
+        let turns = (programs / machine.processors as f64).ceil();
+        let together = resident.min(turns).max(1.0);
+        // What one warp leaves idle, others on its quarter of the multiprocessor fill.
+        let sharing = together * warps / 4.0;
+        let (fetching, waiting) = self.fetching(mapping);
+        let multiplying =
+            own.cycles / sharing.min(1.0) + own.starts * START / sharing.max(1.0).powi(2);
+        let storing = self.moved
+            / if schedule.boxed && outlet > 0 { 50.0 + 10.0 * outlet as f64 } else { 20.0 };
+        let besides = (self.lanes / 128.0 + storing) / sharing.min(1.0)
+            + self.stalls * LATENCY / 2.0 / together;
+        let program = soft_max([multiplying, fetching, waiting / together])
+            + besides / sharing.clamp(1.0, 1.3);
+        let bus = self.traffic / machine.processors as f64 / BUS_SHARE * CYCLES_PER_MICROSECOND;
+        let start = LAUNCH + if cluster > 1 { 600.0 } else { 0.0 };
+        Ok((start + soft_max([turns * program * spills, bus, 0.0])) / CYCLES_PER_MICROSECOND)
+    }
+
+    /// The cycles that one program's loads take to flow, and to arrive with so few in flight.
+    fn fetching(&self, mapping: Mapping) -> (f64, f64) {
+        let (schedule, mut flow, mut waiting) = (self.schedule, 0.0, 0.0f64);
+        let (function, cluster) = (&schedule.program.function, schedule.cluster(mapping) as f64);
+        for (ring, fills) in schedule.rings.iter().zip(&self.fills) {
+            for tile in &ring.tiles {
+                let (size, row) =
+                    (function.ty(tile.value).dtype.size(), tile.panels.row_bytes as f64);
+                let bytes = (function.ty(tile.value).elements() * size) as f64;
+                let rate = match tile.boxes {
+                    Some(_) if tile.common => BOXES * cluster.powf(0.7),
+                    Some(_) => BOXES,
+                    None => COPIES * (tile.width * size) as f64 / 16.0,
+                };
+                flow += fills * (bytes / rate * (128.0 / row).sqrt() + 40.0);
+            }
+            let ahead = schedule.depth(ring, mapping.stages) as f64 - 1.0;
+            waiting = waiting
+                .max(fills * LATENCY / if ring.looped { ahead.max(0.5) } else { ahead + 1.0 });
+        }
+        (flow, waiting)
+    }
+
+    fn multiplying(&self, warps: usize) -> Multiplying {
+        let (schedule, function) = (self.schedule, &self.schedule.program.function);
+        let mut total = Multiplying { registers: 32.0, ..Multiplying::default() };
+        for &(statement, runs) in &self.dots {
+            let (Op::Dot { operands: [a, b, sum], .. }, Some(Product { unit, factors, layout })) =
+                (&statement.op, schedule.product(statement, warps))
+            else {
+                continue;
+            };
+            let [rows, columns] = [0, 1].map(|axis| layout.register_coordinates(axis).len() as f64);
+            let (depth, threads) =
+                ((function.ty(*a).extents()[1] * factors.size()) as f64, 32.0 * warps as f64);
+            let [left, right] =
+                [a, b].map(|&factor| f64::from(u8::from(schedule.staged(factor).is_some())));
+            // Bytes of factors that are multiplied in a cycle, and that one warp reads for each byte of depth.
+            let (rate, read) = match unit {
+                Unit::Warpgroup => (4096.0, rows / 2.0 * (16.0 * left + columns)),
+                Unit::Warp => (2400.0, 8.0 * rows * left + 4.0 * columns),
+                Unit::Thread { .. } => {
+                    (90.0 * factors.size().min(4) as f64, 12.0 * (rows + columns))
+                }
+            };
+            let multiplied = threads * rows * columns * depth / rate;
+            total.cycles +=
+                runs * soft_max([multiplied, warps as f64 * read * depth / SHARED, 0.0]);
+            total.starts += runs * (3.0 - left - right).powi(2);
+            let words = function.ty(*sum).dtype.size() as f64 / 4.0;
+            total.registers += rows * columns * words + (1.0 - left) * rows * depth / 16.0;
+            total.registers +=
+                if unit == Unit::Warpgroup { 0.0 } else { 2.0 * rows + columns / 2.0 };
+            // A left factor leaves its warp if threads multiply, or if warps divide the columns.
+            let apart = layout.spread.threads.columns()[LANE_BITS..]
+                .iter()
+                .any(|bit| bit & layout.tile.axis(1) != 0);
+            let moves = [apart || matches!(unit, Unit::Thread { .. }), true];
+            let scratched = [a, b]
+                .into_iter()
+                .zip(moves)
+                .filter(|&(&factor, moves)| moves && schedule.staged(factor).is_none());
+            let bytes = |ty: &TileType| {
+                ty.extents().iter().map(|extent| extent.next_power_of_two()).product::<usize>()
+                    * ty.dtype.size()
+            };
+            let scratch: usize = scratched
+                .map(|(&factor, _)| bytes(function.ty(factor)).next_multiple_of(PERIOD))
+                .sum();
+            total.scratch = total.scratch.max(if scratch > 0 { scratch + 2 * PERIOD } else { 0 });
+            total.cycles += runs * scratch as f64 / SHARED;
+        }
+        total
+    }
+}
+
+/// Limits that are close to each other overlap badly.
+fn soft_max(limits: [f64; 3]) -> f64 {
+    limits.iter().map(|limit| limit.powi(6)).sum::<f64>().powf(1.0 / 6.0)
+}

@@ -1,0 +1,75 @@
+//! The instructions that copy in the background, and the barriers in shared memory that track them.
+
+use super::Type;
+
+/// A barrier is named by its address, which is the first source unless the comment says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Transfer {
+    /// Sets the arrivals that end each phase.
+    Init,
+    /// Makes initialised barriers visible to the cluster.
+    InitFence,
+    Arrive,
+    /// At an address from [`InBlock`](Self::InBlock).
+    ArriveInCluster,
+    /// Arrives, and makes the phase wait for so many bytes of boxes.
+    Expect,
+    /// Makes the phase wait for this thread's copies.
+    ExpectCopies,
+    /// Whether the phase of this parity has ended. With `patient`, it may wait a while first.
+    Test {
+        patient: bool,
+    },
+    /// `cp.async` of so many bytes: to, from, and how many to read. The rest become 0.
+    Copy(usize),
+    WaitForCopies,
+    /// A box of a tensor map: to, the map, the barrier, and the coordinates. With `multicast`, it
+    /// lands in both blocks of the cluster.
+    LoadBox {
+        multicast: bool,
+    },
+    /// From, the map, and the coordinates.
+    StoreBox,
+    /// Ends a group of stored boxes.
+    CommitStores,
+    /// Waits until at most this many groups have shared memory still to read.
+    WaitForStores(usize),
+    /// The address of a tensor map among the parameters, and that address in the generic space.
+    Map(usize),
+    GenericMap,
+    PrefetchMap,
+    /// Lets boxes and asynchronous products see what threads wrote to shared memory.
+    ProxyFence,
+    /// An address of shared memory, in the block of the cluster that has this rank.
+    InBlock,
+    ClusterArrive,
+    ClusterWait,
+    /// `setmaxnreg`, for a warpgroup.
+    TakeRegisters(usize),
+    YieldRegisters(usize),
+}
+
+impl Transfer {
+    pub fn source_type(self, source: usize) -> Type {
+        use Transfer::*;
+        let wide = matches!(
+            (self, source),
+            (Copy(_) | LoadBox { .. } | StoreBox, 1) | (GenericMap | PrefetchMap, 0)
+        );
+        Type::Signed(if wide { 64 } else { 32 })
+    }
+}
+
+/// What the host encodes for the copy engine, from the words of a launch. The first dimension is the
+/// contiguous one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorMap {
+    /// The parameter that has the address.
+    pub pointer: usize,
+    /// The parameters that have each size, and each stride in bytes but the first.
+    pub sizes: Vec<usize>,
+    pub strides: Vec<usize>,
+    pub element_bytes: usize,
+    /// Of one box. Its rows are swizzled in shared memory, if they are longer than 16 bytes.
+    pub extents: Vec<usize>,
+}

@@ -1,0 +1,167 @@
+//! An entry of a loaded module, and its launches.
+
+use std::ffi::{CString, c_void};
+use std::sync::Arc;
+use std::{mem, ptr};
+
+use cudarc::driver::sys::CUfunction_attribute::*;
+use cudarc::driver::sys::{self, CUfunction, CUlaunchConfig};
+use ninetooth_core::thread::{Kernel, TensorMap};
+use ninetooth_core::{Result, ensure, error};
+use smallvec::SmallVec;
+
+use super::module::Module;
+use super::{Cuda, check, tensor_map};
+use crate::backend::Executable;
+
+pub struct Function {
+    module: Arc<Module>,
+    pub handle: CUfunction,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    pub dependent_launch: bool,
+    cluster: u32,
+    /// For a persistent kernel, those that the GPU holds at once.
+    most_blocks: u32,
+    maps: Vec<TensorMap>,
+    spills: bool,
+}
+
+// SAFETY: the driver's objects may be used from any thread.
+unsafe impl Send for Function {}
+// SAFETY: as above.
+unsafe impl Sync for Function {}
+
+impl Function {
+    pub fn new(
+        cuda: &Cuda,
+        module: &Arc<Module>,
+        entry: &str,
+        kernel: &Kernel,
+    ) -> Result<Function> {
+        let entry =
+            CString::new(entry).map_err(|_| error!(Internal, "an entry's name has a NUL"))?;
+        let (mut handle, mut local_bytes, shared) =
+            (ptr::null_mut(), 0, kernel.shared_bytes as i32);
+        // SAFETY: the module is loaded in the current context, and the pointers are to locals.
+        unsafe {
+            check(
+                "finding a kernel",
+                sys::cuModuleGetFunction(&mut handle, module.handle, entry.as_ptr()),
+            )?;
+            let local = CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES;
+            check(
+                "asking about a kernel",
+                sys::cuFuncGetAttribute(&mut local_bytes, local, handle),
+            )?;
+            let dynamic = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            check("reserving shared memory", sys::cuFuncSetAttribute(handle, dynamic, shared))?;
+        }
+        let mut function = Function {
+            module: module.clone(),
+            handle,
+            threads: kernel.threads as u32,
+            shared_bytes: shared as u32,
+            dependent_launch: cuda.arch.has_dependent_launch(),
+            cluster: kernel.cluster as u32,
+            most_blocks: u32::MAX,
+            maps: kernel.maps.clone(),
+            spills: local_bytes > 0,
+        };
+        if kernel.persistent {
+            function.most_blocks = function.resident_blocks(cuda.description.processors as u32)?;
+            ensure!(
+                function.most_blocks > 0,
+                Config,
+                "the GPU has no room for one block of this config"
+            );
+        }
+        Ok(function)
+    }
+
+    fn resident_blocks(&self, processors: u32) -> Result<u32> {
+        let (mut count, threads, bytes) = (0, self.threads as i32, self.shared_bytes as usize);
+        // SAFETY: the function is loaded, and the pointers are to locals.
+        let status = unsafe {
+            match self.cluster {
+                1 => sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                    &mut count,
+                    self.handle,
+                    threads,
+                    bytes,
+                ),
+                _ => sys::cuOccupancyMaxActiveClusters(
+                    &mut count,
+                    self.handle,
+                    &self.config(processors),
+                ),
+            }
+        };
+        check("asking about a kernel", status)?;
+        Ok(count as u32 * if self.cluster == 1 { processors } else { self.cluster })
+    }
+
+    pub fn blocks(&self, programs: u32) -> u32 {
+        programs.next_multiple_of(self.cluster).min(self.most_blocks)
+    }
+
+    fn config(&self, programs: u32) -> CUlaunchConfig {
+        CUlaunchConfig {
+            gridDimX: self.blocks(programs),
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: ptr::null_mut(),
+            attrs: ptr::null_mut(),
+            numAttrs: 0,
+        }
+    }
+
+    /// Calls `launch` with a pointer to each parameter. A narrower parameter is the first bytes of its
+    /// word, since CUDA's hosts are little-endian.
+    pub fn with_parameters<R>(
+        &self,
+        words: &[u64],
+        launch: impl FnOnce(*mut *mut c_void) -> R,
+    ) -> Result<R> {
+        let mut maps: SmallVec<[_; 6]> = SmallVec::new();
+        for map in &self.maps {
+            maps.push(tensor_map::encode(map, words)?);
+        }
+        let words = words.iter().map(|word| ptr::from_ref(word).cast_mut().cast());
+        let maps = maps.iter_mut().map(|map| ptr::from_mut(map).cast());
+        Ok(launch(words.chain(maps).collect::<SmallVec<[_; 64]>>().as_mut_ptr()))
+    }
+}
+
+impl Executable for Function {
+    fn launch(self: Arc<Self>, programs: u32, words: &[u64]) -> Result<()> {
+        let value = {
+            // SAFETY: it is a union of plain integers and pointers.
+            let mut value: sys::CUlaunchAttributeValue = unsafe { mem::zeroed() };
+            value.programmaticStreamSerializationAllowed = 1;
+            value
+        };
+        let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        let mut attribute = sys::CUlaunchAttribute { id, pad: [0; 4], value };
+        let config = CUlaunchConfig {
+            hStream: self.module.stream.enter()?,
+            attrs: &mut attribute,
+            numAttrs: self.dependent_launch.into(),
+            ..self.config(programs)
+        };
+        // SAFETY: there is a word for each parameter, and the kernel keeps within the tensors that
+        // they describe.
+        let launch = |parameters| unsafe {
+            sys::cuLaunchKernelEx(&config, self.handle, parameters, ptr::null_mut())
+        };
+        check("launching", self.with_parameters(words, launch)?)
+    }
+
+    fn spills(&self) -> bool {
+        self.spills
+    }
+}
