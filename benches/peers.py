@@ -8,7 +8,8 @@ time over ninetooth's.
 
 Both sides use one method: random normal inputs; a CUDA graph of 32 or more launches that rotates
 over sets of inputs and outputs (enough for 256 MB, from 2 to 32); three replays to warm up; and the
-median of 15 more, for each launch.
+median of 15 more, for each launch. The card throttles on power, so the contenders take turns, and
+each figure is the median of three rounds.
 
 Shapes: a gated activation is [tokens, d], with an input of [tokens, 2d]; mm, linear and gated_mlp
 are [m, n, k]; bmm is [b, m, n, k]; conv2d is [n, c, h, w, k, r, s]; rope is
@@ -16,11 +17,11 @@ are [m, n, k]; bmm is [b, m, n, k]; conv2d is [n, c, h, w, k, r, s]; rope is
 """
 
 import argparse
+import functools
 import json
 import math
 import statistics
 import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ Row = dict[str, Any]
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 ROTATION_BYTES = 256 << 20
+ROUNDS = 3
 
 
 def microseconds(run: Run, sets: Sequence[Sequence[Tensor]]) -> float:
@@ -141,7 +143,7 @@ def describe(op: str, s: list[int]) -> tuple[list[list[int]], int, dict[str, Run
     raise SystemExit(f"there is no peer for {op!r}")
 
 
-def measure(workload: Row) -> Row:
+def measure(workload: Row, ours: Callable[[], float] | None) -> Row:
     torch.compiler.reset()
     shapes, flops, peers = describe(workload["op"], workload["shape"])
 
@@ -153,22 +155,27 @@ def measure(workload: Row) -> Row:
     moved = sum(tensor.nbytes for tensor in first) + expected.nbytes
     count = min(32, max(2, math.ceil(ROTATION_BYTES / moved)))
     sets = [first] + [fresh() for _ in range(count - 1)]
-    times = {}
+    contenders: dict[str, Callable[[], float]] = {}
     for name, run in peers.items():
         error = (run(*first).float() - expected.float()).norm() / expected.float().norm()
         if not error < 2e-2:
             raise SystemExit(f"{name} is wrong on {workload}: its relative error is {error}")
-        times[name] = round(microseconds(run, sets), 2)
+        contenders[name] = functools.partial(microseconds, run, sets)
+    if ours:
+        contenders["ninetooth"] = ours
+    rounds = [{name: time() for name, time in contenders.items()} for _ in range(ROUNDS)]
+    times = {name: round(statistics.median(r[name] for r in rounds), 2) for name in contenders}
     return workload | {"bytes": moved, "flops": flops, "us": times}
 
 
-def ninetooth_rows(command: str, workloads: list[Row]) -> list[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        given, measured = Path(folder, "workloads.json"), Path(folder, "rows.json")
-        given.write_text(json.dumps(workloads))
-        arguments = [command, "bench", str(given), "--json", str(measured)]
-        subprocess.run(arguments, check=True, stdout=subprocess.DEVNULL)
-        return list(json.loads(measured.read_text())["rows"])
+def ask(ninetooth: "subprocess.Popen[str]", number: int) -> float:
+    """Has `ninetooth bench --turns` time one workload."""
+    assert ninetooth.stdin and ninetooth.stdout
+    print(number, file=ninetooth.stdin, flush=True)
+    answer = ninetooth.stdout.readline()
+    if not answer:
+        raise SystemExit("ninetooth gave no time")
+    return float(answer)
 
 
 def main() -> None:
@@ -181,7 +188,12 @@ def main() -> None:
     options = parser.parse_args()
     workloads = json.loads(options.workloads.read_bytes())
     workloads = [w for w in workloads if not options.only or w["op"] in options.only]
-    ours = ninetooth_rows(options.ninetooth, workloads) if options.ninetooth else []
+    ninetooth = None
+    if options.ninetooth:
+        only = ["--only", ",".join(options.only)] if options.only else []
+        command = [options.ninetooth, "bench", str(options.workloads), "--turns", *only]
+        pipe = subprocess.PIPE
+        ninetooth = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
 
     torch.backends.cudnn.benchmark = True
     source = torch.randn(1 << 28, device="cuda")
@@ -189,12 +201,10 @@ def main() -> None:
     device = torch.cuda.get_device_name()
     print(f"{device}, torch {torch.__version__}, copy {copy:.2f} TB/s")
     rows = []
-    for row in map(measure, workloads):
-        best, ratio = min(row["us"].values()), ""
-        for own in ours:
-            if all(own[key] == row[key] for key in ("op", "dtype", "shape")):
-                row["us"] |= own["us"]
-                ratio = f"{best / own['us']['ninetooth']:.2f}"
+    for number, workload in enumerate(workloads):
+        row = measure(workload, functools.partial(ask, ninetooth, number) if ninetooth else None)
+        best = min(time for name, time in row["us"].items() if name != "ninetooth")
+        ratio = f"{best / row['us']['ninetooth']:.2f}" if ninetooth else ""
         print(row["op"], row["dtype"], row["shape"], row["us"], ratio, flush=True)
         rows.append(row)
     if options.json:

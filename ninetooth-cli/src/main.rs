@@ -7,7 +7,7 @@ mod files;
 mod npy;
 mod operators;
 mod ptx;
-mod reference;
+
 mod run;
 mod settings;
 

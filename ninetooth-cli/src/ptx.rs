@@ -7,7 +7,7 @@ use ninetooth::DType;
 use ninetooth::prelude::*;
 
 use crate::array::{Array, typed};
-use crate::operators::{self, Invocation, is_indices};
+use crate::operators::{self, Invocation, fixed_type};
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -32,7 +32,7 @@ pub struct Options {
 pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
     let (operator, device) = (operators::find(&options.op)?, Device::offline(&options.arch)?);
     let input = |(shape, name): (Vec<usize>, &&str)| -> Result<Array> {
-        let dtype = if is_indices(name) { DType::I64 } else { options.dtype };
+        let dtype = fixed_type(name).unwrap_or(options.dtype);
         Ok(typed!(Element, dtype, T => Tensor::<T>::empty(&device, shape)?.into()))
     };
     let inputs = operator

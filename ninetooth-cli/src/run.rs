@@ -9,7 +9,7 @@ use ninetooth::{DType, Device};
 use crate::array::Array;
 use crate::files::Output;
 use crate::npy;
-use crate::operators::{self, Invocation, Operator, is_indices};
+use crate::operators::{self, Invocation, Operator, fixed_type};
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -70,11 +70,11 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
     let convert = |(array, input): (Array, &&str)| {
         let whole = !array.dtype.is_float() && array.dtype != DType::Bool;
         ensure!(
-            whole || !is_indices(input),
+            whole || fixed_type(input).is_none(),
             "{name}: `{input}` must hold integers, not {}",
             array.dtype
         );
-        array.to(if is_indices(input) { DType::I64 } else { dtype })
+        array.to(fixed_type(input).unwrap_or(dtype))
     };
     let inputs = arrays.into_iter().zip(names).map(convert).collect::<Result<_>>()?;
     let mut call = Invocation { inputs, outputs: Vec::new(), settings: &settings };
@@ -100,7 +100,7 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
 /// integers in 64 bits.
 fn working_type(operator: &Operator, arrays: &[Array]) -> DType {
     use DType::*;
-    let values = arrays.iter().zip(operator.inputs).filter(|(_, input)| !is_indices(input));
+    let values = arrays.iter().zip(operator.inputs).filter(|(_, input)| fixed_type(input).is_none());
     let dtypes: Vec<_> = values.map(|(array, _)| array.dtype).collect();
     let unsigned = |dtype: DType| matches!(dtype, Bool | U8 | U16 | U32 | U64);
     let holds = |wide: DType, narrow: DType| match (wide.is_float(), narrow.is_float()) {

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail};
-use ninetooth::ops::Pool;
+use ninetooth::ops::{Conv, Pool};
 
 pub struct Settings(Vec<(&'static str, String)>);
 
@@ -48,6 +48,11 @@ impl Settings {
         let size = self.pair("kernel_size")?;
         let stride = if self.text("stride") == "kernel_size" { size } else { self.pair("stride")? };
         Ok(Pool::new(size).stride(stride).padding(self.pair("padding")?))
+    }
+
+    pub fn conv(&self) -> Result<Conv> {
+        let conv = Conv::default().stride(self.pair("stride")?).padding(self.pair("padding")?);
+        Ok(conv.dilation(self.pair("dilation")?))
     }
 
     /// One number for both dimensions, or one for each.

@@ -4,14 +4,16 @@ mod shapes;
 mod table;
 
 use anyhow::{Context, Result};
+use ninetooth::DType;
 
 use crate::array::Array;
 use crate::settings::Settings;
+pub use shapes::group_length;
 use table::OPERATORS;
 
 pub struct Operator {
     pub name: &'static str,
-    /// Those that [`is_indices`] are `i64`, and the others share the operator's type. A name that ends
+    /// They share the operator's type, unless they have a [`fixed_type`]. A name that ends
     /// in `?` may be left out.
     pub inputs: &'static [&'static str],
     pub outputs: usize,
@@ -30,8 +32,13 @@ pub struct Invocation<'a> {
     pub settings: &'a Settings,
 }
 
-pub fn is_indices(input: &str) -> bool {
-    ["ids", "targets", "slots"].contains(&input)
+/// The type of an input that does not share the operator's.
+pub fn fixed_type(input: &str) -> Option<DType> {
+    match input {
+        "ids" | "targets" | "slots" => Some(DType::I64),
+        "packed" => Some(DType::U8),
+        _ => None,
+    }
 }
 
 pub fn find(name: &str) -> Result<&'static Operator> {

@@ -34,3 +34,40 @@ pub const CACHE: Shapes = ("[tokens, slots, heads, dim]", |shape| {
     let (new, cache) = ([&[tokens], entry].concat(), [&[slots], entry].concat());
     Some(vec![new.clone(), new, vec![tokens], cache.clone(), cache])
 });
+
+pub const MM: Shapes = ("[m, n, k]", |shape| {
+    let &[m, n, k] = shape else { return None };
+    Some(vec![vec![m, k], vec![k, n]])
+});
+
+pub const ADDMM: Shapes = ("[m, n, k]", |shape| Some([vec![shape.get(..2)?.to_vec()], MM.1(shape)?].concat()));
+
+pub const BMM: Shapes = ("[b, m, n, k]", |shape| {
+    let (batch, &[m, n, k]) = shape.split_last_chunk()?;
+    Some(vec![[batch, &[m, k]].concat(), [batch, &[k, n]].concat()])
+});
+
+pub const LINEAR: Shapes = ("[m, n, k]", |shape| {
+    let &[m, n, k] = shape else { return None };
+    Some(vec![vec![m, k], vec![n, k]])
+});
+
+pub const GATED_MLP: Shapes = ("[m, n, k]", |shape| {
+    let &[m, n, k] = shape else { return None };
+    Some(vec![vec![m, k], vec![n.saturating_mul(2), k]])
+});
+
+/// The weights that share a scale, in a workload of `linear_int4`.
+pub fn group_length(k: usize) -> usize {
+    if k.is_multiple_of(128) { 128 } else { k }
+}
+
+pub const INT4: Shapes = ("[m, n, k]", |shape| {
+    let &[m, n, k] = shape else { return None };
+    Some(vec![vec![m, k], vec![n, k / 2], vec![n, k / group_length(k)]])
+});
+
+pub const CONV: Shapes = ("[n, c, h, w, k, r, s]", |shape| {
+    let &[n, c, h, w, k, r, s] = shape else { return None };
+    Some(vec![vec![n, c, h, w], vec![k, c, r, s]])
+});

@@ -60,6 +60,7 @@ macro_rules! operators {
 
 const EPS: [(&str, &str); 1] = [("eps", "1e-5")];
 const DIM: [(&str, &str); 1] = [("dim", "all")];
+const CONV_SETTINGS: [(&str, &str); 3] = [("stride", "1"), ("padding", "0"), ("dilation", "1")];
 const POOL: [(&str, &str); 3] = [("kernel_size", "2"), ("stride", "kernel_size"), ("padding", "0")];
 
 operators! { c T
@@ -75,6 +76,17 @@ operators! { c T
     rope rope_interleaved: Float, ["x", "sin", "cos"] -> 1, [], ROPE,
         (c.inputs[1].get::<T>()?, c.inputs[2].get()?);
     max_pool2d avg_pool2d: Float, ["x"] -> 1, POOL, SAME, (c.settings.pool()?);
+    mm mm_split_k: Number, ["a", "b"] -> 1, [], MM, (c.inputs[1].get()?);
+    bmm: Number, ["a", "b"] -> 1, [], BMM, (c.inputs[1].get()?);
+    addmm: Float, ["input", "a", "b"] -> 1, [("beta", "1"), ("alpha", "1")], ADDMM,
+        (c.inputs[1].get()?, c.inputs[2].get()?, c.settings.get("beta")?, c.settings.get("alpha")?);
+    linear: Number, ["x", "weight", "bias?"] -> 1, [], LINEAR,
+        (c.inputs[1].get()?, optional(&c.inputs, 2)?);
+    gated_mlp: Float, ["x", "weight"] -> 1, [], GATED_MLP, (c.inputs[1].get()?);
+    linear_int4: Float, ["x", "packed", "scales", "zero_points?"] -> 1, [], INT4,
+        (c.inputs[1].get()?, c.inputs[2].get()?, optional(&c.inputs, 3)?);
+    conv2d: Float, ["x", "weight", "bias?"] -> 1, CONV_SETTINGS, CONV,
+        (c.inputs[1].get()?, optional(&c.inputs, 2)?, c.settings.conv()?);
     copy transpose: Element, ["x"] -> 1, [], SAME, ();
     cast: Element, ["x"] -> 1, [("dtype", "f32")], SAME, untyped;
     sum max argmax: Number, ["x"] -> 1, DIM, SAME, (c.settings.dim()?);

@@ -1,14 +1,15 @@
-//! The operators that `bench` has, in `f64` on the host, a row of the output at a time.
+//! The memory-bound operators, in `f64` on the host, a row of the output at a time.
 
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
+
+use super::check::Values;
 
 /// The threshold of `fatrelu_and_mul` in the workloads.
 pub const THRESHOLD: f64 = 0.5;
 
 const EPS: f64 = 1e-5;
 
-/// An input's values, by row-major position.
-pub type Values = Box<dyn Fn(usize) -> f64 + Sync>;
+
 
 /// The inputs of a workload, and some neighbouring elements of one row of its output.
 pub struct Part<'a> {
@@ -65,7 +66,7 @@ pub fn find(op: &str) -> Option<fn(&Part<'_>) -> Vec<f64>> {
     })
 }
 
-fn silu(x: f64) -> f64 {
+pub fn silu(x: f64) -> f64 {
     x / (1.0 + (-x).exp())
 }
 

@@ -2,20 +2,24 @@
 //! more launches that rotates over sets of inputs and outputs (enough for 256 MB, from 2 to 32); three
 //! replays to warm up; and the median of 15 more, for each launch.
 
+mod check;
+mod rows;
+mod sums;
+
 use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use ninetooth::prelude::*;
 use ninetooth::{DType, ops};
-use rayon::prelude::*;
+
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::array::{Array, typed};
 use crate::files::{Output, read_json};
-use crate::operators::{self, Invocation, Operator};
-use crate::reference::{self, Part, Values};
+use crate::operators::{self, Invocation, Operator, fixed_type};
+use check::Reference;
 use crate::settings::Settings;
 
 const ROTATION_BYTES: usize = 256 << 20;
@@ -31,6 +35,10 @@ pub struct Options {
     /// Also write the rows here, with the time under us.ninetooth
     #[arg(long, value_name = "OUT")]
     json: Option<PathBuf>,
+    /// Take turns with another program: read the number of a workload (from 0) on each line of the
+    /// standard input, and answer with its time in microseconds
+    #[arg(long, conflicts_with = "json")]
+    turns: bool,
 }
 
 #[derive(Deserialize)]
@@ -47,9 +55,19 @@ struct Workload {
 struct Task<'a> {
     workload: &'a Workload,
     operator: &'static Operator,
-    reference: fn(&Part<'_>) -> Vec<f64>,
+    reference: Reference,
     dtype: DType,
+    settings: Settings,
     input_shapes: Vec<Vec<usize>>,
+}
+
+/// A task whose result has been found right, with the tensors to time it on.
+struct Trial<'a> {
+    operator: &'static Operator,
+    sets: Vec<Invocation<'a>>,
+    /// Of one launch.
+    bytes: usize,
+    flops: usize,
 }
 
 pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
@@ -77,22 +95,25 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
     let file = options.json.as_deref().map(Output::new).transpose()?;
 
     let device = Device::best()?;
+    if options.turns {
+        ensure!(missing.is_empty(), "--turns needs a benchmark of every workload");
+        return serve(&tasks, &device, out);
+    }
     let copy = copy_rate(&device)?;
     writeln!(out, "{device}, ninetooth {}, copy {copy:.3} TB/s", env!("CARGO_PKG_VERSION"))?;
     let (mut rows, mut failures) = (Vec::new(), 0);
     for task in tasks {
         let Workload { op, dtype, shape, rest } = task.workload;
-        match task.measure(&device) {
-            Ok((bytes, micros)) => {
-                writeln!(
-                    out,
-                    "{} {micros:.2} us {:.3} TB/s",
-                    task.workload,
-                    bytes as f64 / micros / 1e6
-                )?;
+        match task.prepare(&device).and_then(|mut trial| Ok((trial.time(&device)?, trial))) {
+            Ok((micros, Trial { bytes, flops, .. })) => {
+                let rate = match flops {
+                    0 => format!("{:.3} TB/s", bytes as f64 / micros / 1e6),
+                    _ => format!("{:.3} TFLOP/s", flops as f64 / micros / 1e6),
+                };
+                writeln!(out, "{} {micros:.2} us {rate}", task.workload)?;
                 let us = json!({ "ninetooth": (micros * 100.0).round() / 100.0 });
                 let measured = json!({
-                    "op": op, "dtype": dtype, "shape": shape, "bytes": bytes, "flops": 0, "us": us,
+                    "op": op, "dtype": dtype, "shape": shape, "bytes": bytes, "flops": flops, "us": us,
                 });
                 rows.push(
                     rest.clone()
@@ -116,93 +137,82 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
     Ok(())
 }
 
+/// Times the workload that each line of the standard input numbers, and answers with a line.
+fn serve(tasks: &[Task<'_>], device: &Device, out: &mut dyn Write) -> Result<()> {
+    let mut last: Option<(usize, Trial<'_>)> = None;
+    for line in std::io::stdin().lines() {
+        let line = line?;
+        let number = line.trim().parse().ok().filter(|&number| number < tasks.len());
+        let number = number.with_context(|| format!("{line:?} is not a number below {}", tasks.len()))?;
+        let task: &Task<'_> = &tasks[number];
+        let trial = match last.take().filter(|(known, _)| *known == number) {
+            Some((_, trial)) => trial,
+            None => task.prepare(device).with_context(|| task.workload.to_string())?,
+        };
+        writeln!(out, "{:.2}", last.insert((number, trial)).1.time(device)?)?;
+        out.flush()?;
+    }
+    Ok(())
+}
+
 impl<'a> Task<'a> {
     /// `None` if there is no benchmark of its operator.
     fn new(workload: &'a Workload) -> Result<Option<Task<'a>>> {
-        let Some(reference) = reference::find(&workload.op) else { return Ok(None) };
+        let Some(reference) = Reference::find(&workload.op) else { return Ok(None) };
         let (operator, dtype) = (operators::find(&workload.op)?, workload.dtype.parse::<DType>()?);
         ensure!(dtype.is_float() && dtype.size() > 1, "a workload is in f16, bf16, f32 or f64");
         ensure!(!workload.shape.is_empty() && !workload.shape.contains(&0), "the shape is empty");
-        Ok(Some(Task {
-            workload,
-            operator,
-            reference,
-            dtype,
-            input_shapes: operator.input_shapes(&workload.shape)?,
-        }))
+        let threshold = operator.settings.iter().filter(|(name, _)| *name == "threshold");
+        let given: Vec<_> = threshold.map(|(name, _)| format!("{name}={}", rows::THRESHOLD)).collect();
+        let (settings, input_shapes) = (Settings::new(operator.settings, &given)?, operator.input_shapes(&workload.shape)?);
+        Ok(Some(Task { workload, operator, reference, dtype, settings, input_shapes }))
     }
 
-    /// The bytes that one launch moves, and its time.
-    fn measure(&self, device: &Device) -> Result<(usize, f64)> {
-        let threshold = self.operator.settings.iter().filter(|(name, _)| *name == "threshold");
-        let given: Vec<_> =
-            threshold.map(|(name, _)| format!("{name}={}", reference::THRESHOLD)).collect();
-        let settings = Settings::new(self.operator.settings, &given)?;
+    fn prepare(&self, device: &Device) -> Result<Trial<'_>> {
         let fresh = |set: usize| -> Result<Invocation<'_>> {
-            let input = |(seed, shape): (u64, &Vec<usize>)| {
-                Ok(typed!(Float, self.dtype, T => Tensor::<T>::randn(device, shape, seed)?.into()))
+            let input = |((seed, shape), name): ((u64, &Vec<usize>), &&str)| {
+                let dtype = fixed_type(name).unwrap_or(self.dtype);
+                Ok(typed!(Number, dtype, T => random_tensor::<T>(device, shape, seed)?.into()))
             };
-            let inputs =
-                (8 * set as u64..).zip(&self.input_shapes).map(input).collect::<Result<_>>()?;
-            let mut call = Invocation { inputs, outputs: Vec::new(), settings: &settings };
+            let inputs = (8 * set as u64..).zip(&self.input_shapes).zip(self.operator.inputs).map(input);
+            let mut call = Invocation { inputs: inputs.collect::<Result<_>>()?, outputs: Vec::new(), settings: &self.settings };
             self.operator.invoke(&mut call).map(|()| call)
         };
-        let first = fresh(0)?;
-        self.check(&first)?;
+        let (first, Workload { op, shape, .. }) = (fresh(0)?, self.workload);
+        self.reference.check(op, shape, &first)?;
         let bytes = first.inputs.iter().chain(&first.outputs).map(Array::bytes).sum();
+        let flops = self.reference.operations(shape, first.outputs[0].shape.iter().product());
         let others = (1..ROTATION_BYTES.div_ceil(bytes).clamp(2, 32)).map(fresh);
-        let mut sets = [Ok(first)].into_iter().chain(others).collect::<Result<Vec<_>>>()?;
-        Ok((bytes, microseconds(device, sets.len(), |set| self.operator.invoke(&mut sets[set]))?))
-    }
-
-    /// Every element must be within an ulp of the reference, or 1e-5 of its size or of 1.
-    fn check(&self, call: &Invocation<'_>) -> Result<()> {
-        const CHUNK: usize = 1 << 20;
-        let inputs = call.inputs.iter().map(values).collect::<Result<Vec<_>>>()?;
-        let (output, shape) = (values(&call.outputs[0])?, &call.outputs[0].shape);
-        let (width, elements) = (shape[shape.len() - 1], shape.iter().product::<usize>());
-        let ulp = match self.dtype {
-            DType::BF16 => 2f64.powi(-7),
-            DType::F16 => 2f64.powi(-10),
-            _ => 1e-5,
-        };
-        // A softmax over a long row is below any fixed bound.
-        let floor = if self.operator.name == "softmax" { 6e-8 } else { 1e-5 };
-        let (chunks, reference, shape) =
-            (width.div_ceil(CHUNK), self.reference, &self.workload.shape);
-        let wrong = (0..elements / width * chunks).into_par_iter().find_map_first(|index| {
-            let (row, first) = (index / chunks, index % chunks * CHUNK);
-            let expected = reference(&Part {
-                inputs: &inputs,
-                shape,
-                row,
-                width,
-                columns: first..width.min(first + CHUNK),
-            });
-            let mut pairs = (row * width + first..)
-                .zip(expected)
-                .map(|(at, expected)| (at, output(at), expected));
-            pairs.find(|(_, got, expected)| {
-                got.is_nan() || (got - expected).abs() > ulp * expected.abs() + floor
-            })
-        });
-        wrong.map_or(Ok(()), |(at, got, expected)| {
-            bail!("element {at} is {got}, and should be {expected}")
-        })
+        let sets = [Ok(first)].into_iter().chain(others).collect::<Result<_>>()?;
+        Ok(Trial { operator: self.operator, sets, bytes, flops })
     }
 }
 
-fn values(array: &Array) -> Result<Values> {
-    typed!(Float, array.dtype, T => {
-        let values = array.get::<T>()?.to_vec()?;
-        Ok(Box::new(move |at| Element::to_f64(values[at])))
-    })
+impl Trial<'_> {
+    fn time(&mut self, device: &Device) -> Result<f64> {
+        microseconds(device, self.sets.len(), |set| self.operator.invoke(&mut self.sets[set]))
+    }
+}
+
+/// Normal floats, or any integers. It is made on the device, since the host would take seconds.
+fn random_tensor<T: Number>(device: &Device, shape: &[usize], seed: u64) -> Result<Tensor<T>> {
+    #[kernel]
+    fn fill<T: Number>(seed: u64, #[shape(_)] x: &mut Tensor<T>) {
+        apply((x.tile(2048),), |x| match T::DTYPE.is_float() {
+            true => x.store(random_normal(seed, x.position())),
+            false => x.store((random(seed, x.position()) * 256.0).floor()),
+        });
+    }
+
+    let x = Tensor::empty(device, shape)?;
+    Fill::call(seed, &mut x.reshape([x.len()])?).pin(&Config::new().with("warps", 8)).launch()?;
+    Ok(x)
 }
 
 /// In TB/s, for a tensor of 1 GiB, or of 16 MiB on the CPU.
 fn copy_rate(device: &Device) -> Result<f64> {
     let source =
-        Tensor::<f32>::randn(device, [if device.is_cpu() { 1 << 22 } else { 1 << 28 }], 0)?;
+        random_tensor::<f32>(device, &[if device.is_cpu() { 1 << 22 } else { 1 << 28 }], 0)?;
     let mut target = ops::alloc::neg(&source)?;
     Ok(8.0 * source.len() as f64
         / microseconds(device, 1, |_| Ok(ops::neg(&source, &mut target)?))?

@@ -1,0 +1,59 @@
+//! The operators that multiply matrices, in `f64` on the host, an element of the output at a time.
+
+use super::check::Values;
+use super::rows::silu;
+
+pub struct Sums {
+    /// For the shape of a workload, the products in one element.
+    pub terms: fn(&[usize]) -> usize,
+    /// The error that rounding may leave in an element, for each of those.
+    pub slack: f64,
+    /// From the inputs, the shape and a row-major position.
+    pub element: fn(&[Values], &[usize], usize) -> f64,
+}
+
+pub fn find(op: &str) -> Option<Sums> {
+    let plain = |element| Sums { terms: |shape| shape[shape.len() - 1], slack: 4e-6, element };
+    Some(match op {
+        "mm" | "mm_split_k" | "bmm" => plain(product),
+        "addmm" => plain(|inputs, shape, at| inputs[0](at) + product(&inputs[1..], shape, at)),
+        "linear" => plain(|inputs, shape, at| linear(inputs, shape, at, |j| inputs[1](at % shape[1] * shape[2] + j))),
+        "linear_int4" => Sums { slack: 2e-5, ..plain(int4) },
+        "gated_mlp" => Sums { terms: |shape| 2 * shape[2], slack: 2e-4, element: gated },
+        "conv2d" => Sums { terms: |shape| shape[1] * shape[5] * shape[6], ..plain(convolution) },
+        _ => return None,
+    })
+}
+
+fn product(inputs: &[Values], shape: &[usize], at: usize) -> f64 {
+    let [m, n, k] = [3, 2, 1].map(|back| shape[shape.len() - back]);
+    (0..k).map(|j| inputs[0](at / n * k + j) * inputs[1]((at / (m * n) * k + j) * n + at % n)).sum()
+}
+
+fn linear(inputs: &[Values], shape: &[usize], at: usize, weight: impl Fn(usize) -> f64) -> f64 {
+    (0..shape[2]).map(|j| inputs[0](at / shape[1] * shape[2] + j) * weight(j)).sum()
+}
+
+fn gated(inputs: &[Values], shape: &[usize], at: usize) -> f64 {
+    let half = |first: usize| linear(inputs, shape, at, |j| inputs[1]((first + at % shape[1]) * shape[2] + j));
+    silu(half(0)) * half(shape[1])
+}
+
+fn int4(inputs: &[Values], shape: &[usize], at: usize) -> f64 {
+    let (k, group) = (shape[2], crate::operators::group_length(shape[2]));
+    linear(inputs, shape, at, |j| {
+        let place = at % shape[1] * k + j;
+        (f64::from(inputs[1](place / 2) as u8 >> (place % 2 * 4) & 15) - 8.0) * inputs[2](place / group)
+    })
+}
+
+fn convolution(inputs: &[Values], shape: &[usize], at: usize) -> f64 {
+    let [c, h, w, k, r, s] = [1, 2, 3, 4, 5, 6].map(|axis| shape[axis]);
+    let (down, across) = (h - r + 1, w - s + 1);
+    let (image, filter) = (at / (k * down * across), at / (down * across) % k);
+    let term = |tap: usize| {
+        let (y, x) = (at / across % down + tap / s % r, at % across + tap % s);
+        inputs[0](((image * c + tap / (r * s)) * h + y) * w + x) * inputs[1](filter * c * r * s + tap)
+    };
+    (0..c * r * s).map(term).sum()
+}
