@@ -73,6 +73,30 @@ pub fn matrix_product<T: Element, U: Element, V: Element, A, B, C>(
     (a, b, c)
 }
 
+/// For attention over `[batch, heads, seq, dim]`, with a program for each `"bm"` queries of a head. It
+/// gets the keys and values of its head, or of its group of heads, as levels of `"bn"` rows.
+#[track_caller]
+pub fn attention_blocks<T: Element, U: Element, A, B>(
+    q: View<T, A>,
+    k: View<T, A>,
+    v: View<T, A>,
+    out: View<U, B>,
+) -> (View<T, A>, View<T, A>, View<T, A>, View<U, B>) {
+    let (bm, bn) = (block_size_in("bm", 16..=256), block_size_in("bn", 16..=256));
+    let (group, out) = (q.size(1) / k.size(1).max(1), matrices(out, (bm, head_width(out.size(3)))));
+    let [k, v] = [k, v].map(|x| {
+        let shared = x.unsqueeze(2).expand((.., .., group, .., ..)).flatten(1..3);
+        along(matrices(shared, (bn, head_width(x.size(3)))), 2).expand(out.shape())
+    });
+    (matrices(q, (bm, head_width(q.size(3)))), k, v, out)
+}
+
+/// The width of a tile that holds all of a head, and that tensor cores take.
+#[track_caller]
+pub fn head_width(dim: Sym) -> Sym {
+    dim.div_ceil(16).max(1) * 16
+}
+
 /// Cuts the last two dimensions into tiles of two dimensions. The others only count tiles.
 #[track_caller]
 pub fn matrices<T: Element, A>(view: View<T, A>, tile: impl Sizes) -> View<T, A> {
@@ -111,7 +135,8 @@ pub fn sliding_windows<T: Element, A>(
 
 /// Repeats the outermost level to a shape, as in NumPy.
 #[track_caller]
-pub fn broadcast<T: Element, A>(mut view: View<T, A>, shape: Shape) -> View<T, A> {
+pub fn broadcast<T: Element, A>(mut view: View<T, A>, shape: impl Sizes) -> View<T, A> {
+    let shape = Shape::new(shape);
     for _ in view.rank()..shape.rank() {
         view = view.unsqueeze(0);
     }

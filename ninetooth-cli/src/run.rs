@@ -100,7 +100,8 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
 /// integers in 64 bits.
 fn working_type(operator: &Operator, arrays: &[Array]) -> DType {
     use DType::*;
-    let values = arrays.iter().zip(operator.inputs).filter(|(_, input)| fixed_type(input).is_none());
+    let values =
+        arrays.iter().zip(operator.inputs).filter(|(_, input)| fixed_type(input).is_none());
     let dtypes: Vec<_> = values.map(|(array, _)| array.dtype).collect();
     let unsigned = |dtype: DType| matches!(dtype, Bool | U8 | U16 | U32 | U64);
     let holds = |wide: DType, narrow: DType| match (wide.is_float(), narrow.is_float()) {

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail};
-use ninetooth::ops::{Conv, Pool};
+use ninetooth::ops::{Attention, Conv, Pool};
 
 pub struct Settings(Vec<(&'static str, String)>);
 
@@ -48,6 +48,15 @@ impl Settings {
         let size = self.pair("kernel_size")?;
         let stride = if self.text("stride") == "kernel_size" { size } else { self.pair("stride")? };
         Ok(Pool::new(size).stride(stride).padding(self.pair("padding")?))
+    }
+
+    pub fn attention(&self) -> Result<Attention> {
+        let usual = Attention::default();
+        Ok(if self.text("scale") == "1/sqrt(dim)" {
+            usual
+        } else {
+            usual.scale(self.get("scale")?)
+        })
     }
 
     pub fn conv(&self) -> Result<Conv> {

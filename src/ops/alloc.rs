@@ -2,7 +2,7 @@
 
 use super::elementwise::{binary_table, unary_table};
 use super::reduction::along;
-use crate::ops::{self, Conv, Epilogue, Pool};
+use crate::ops::{self, Attention, Conv, Epilogue, PagedCache, Pool, Sequences};
 use crate::prelude::*;
 use crate::{Error, ErrorKind, Logical, Result};
 
@@ -57,6 +57,12 @@ allocating! {
     gated_mlp[T: Float](x, weight: &Tensor<T>) -> T, widened(x, weight.shape().first().map(|rows| rows / 2).as_ref());
     conv2d[T: Float](x, weight: &Tensor<T>, bias: Option<&Tensor<T>>, conv: Conv) -> T,
         conv.output_shape(x.shape(), weight.shape())?;
+    attention[T: Float](q, k: &Tensor<T>, v: &Tensor<T>, mask: Option<&Tensor<T>>, settings: Attention) -> T,
+        widened(q, v.shape().last());
+    jagged_attention[T: Float, I: Integer](q, k: &Tensor<T>, v: &Tensor<T>, sequences: &Sequences<'_, I>,
+        settings: Attention) -> T, widened(q, v.shape().last());
+    decode_attention[T: Float, I: Integer](q, cache: &PagedCache<'_, T, I>, settings: Attention) -> T,
+        widened(q, cache.values.shape().last());
     copy[T: Element](x) -> T, x.shape();
     transpose[T: Element](x) -> T, x.transpose(-2, -1)?.shape();
     sum[T: Number](x, dim: Option<isize>) -> T, reduced(x, dim)?;

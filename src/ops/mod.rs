@@ -6,8 +6,10 @@
 
 mod activation;
 pub mod alloc;
+mod attention;
 mod conv;
 mod copy;
+mod decode;
 mod elementwise;
 mod indexing;
 mod linear;
@@ -19,8 +21,10 @@ mod rope;
 mod softmax;
 
 pub use activation::*;
+pub use attention::*;
 pub use conv::{Conv, conv2d};
 pub use copy::{copy, transpose};
+pub use decode::*;
 pub use elementwise::*;
 pub use indexing::*;
 pub use linear::*;

@@ -11,7 +11,7 @@ fn decay<T: Float>(x: Tile<T>) -> Tile<T> {
 }
 
 /// What to subtract before `exp`: the maximum, unless all is `-inf`.
-fn shift_for<T: Float>(maximum: Tile<T>) -> Tile<T> {
+pub(super) fn shift_for<T: Float>(maximum: Tile<T>) -> Tile<T> {
     select(maximum.eq(f64::NEG_INFINITY), 0.0, maximum)
 }
 

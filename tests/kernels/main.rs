@@ -3,6 +3,7 @@
 
 mod activations;
 mod arrangements;
+mod attention;
 mod control;
 mod disjoint;
 mod edges;

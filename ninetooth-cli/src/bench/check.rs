@@ -39,7 +39,8 @@ impl Reference {
     /// Each element must be within an ulp of the reference, or 1e-5 of its size, plus a floor.
     pub fn check(&self, op: &str, shape: &[usize], call: &Invocation<'_>) -> Result<()> {
         let inputs = call.inputs.iter().map(values).collect::<Result<Vec<_>>>()?;
-        let (output, Array { dtype, shape: own, .. }) = (values(&call.outputs[0])?, &call.outputs[0]);
+        let (output, Array { dtype, shape: own, .. }) =
+            (values(&call.outputs[0])?, &call.outputs[0]);
         let (width, elements) = (own[own.len() - 1], own.iter().product::<usize>());
         let ulp = match dtype {
             DType::BF16 => 2f64.powi(-7),
@@ -47,30 +48,44 @@ impl Reference {
             _ => 1e-5,
         };
         let floor = match self {
-            Reference::Sums(sums) => sums.slack * (sums.terms)(shape) as f64,
+            Reference::Sums(sums) => (sums.slack)((sums.terms)(shape) as f64, ulp),
             // A softmax over a long row is below any fixed bound.
             _ if op == "softmax" => 6e-8,
             _ => 1e-5,
         };
-        let is_wrong = |&(at, expected): &(usize, f64)| output(at).is_nan() || (output(at) - expected).abs() > ulp * expected.abs() + floor;
+        let is_wrong = |&(at, expected): &(usize, f64)| {
+            output(at).is_nan() || (output(at) - expected).abs() > ulp * expected.abs() + floor
+        };
         let wrong = match self {
             Reference::Rows(reference) => {
                 let chunks = width.div_ceil(CHUNK);
                 (0..elements / width * chunks).into_par_iter().find_map_first(|index| {
                     let (row, first) = (index / chunks, index % chunks * CHUNK);
-                    let part = Part { inputs: &inputs, shape, row, width, columns: first..width.min(first + CHUNK) };
+                    let part = Part {
+                        inputs: &inputs,
+                        shape,
+                        row,
+                        width,
+                        columns: first..width.min(first + CHUNK),
+                    };
                     (row * width + first..).zip(reference(&part)).find(is_wrong)
                 })
             }
             Reference::Sums(sums) => {
-                let step = (elements * (sums.terms)(shape)).div_ceil(BUDGET);
+                let step = (elements * (sums.terms)(shape).max(1))
+                    .saturating_mul((sums.effort)(shape))
+                    .div_ceil(BUDGET);
                 // Each sample has a place of its own within its step, so that no column is favoured.
-                let place = |index: usize| (index * step + index.wrapping_mul(0x9e37_79b9) % step).min(elements - 1);
+                let place = |index: usize| {
+                    (index * step + index.wrapping_mul(0x9e37_79b9) % step).min(elements - 1)
+                };
                 let samples = (0..elements / step + 1).into_par_iter().map(place);
                 samples.map(|at| (at, (sums.element)(&inputs, shape, at))).find_first(is_wrong)
             }
         };
-        wrong.map_or(Ok(()), |(at, expected)| bail!("element {at} is {}, and should be {expected}", output(at)))
+        wrong.map_or(Ok(()), |(at, expected)| {
+            bail!("element {at} is {}, and should be {expected}", output(at))
+        })
     }
 }
 

@@ -19,8 +19,8 @@ use serde_json::{Map, Value, json};
 use crate::array::{Array, typed};
 use crate::files::{Output, read_json};
 use crate::operators::{self, Invocation, Operator, fixed_type};
-use check::Reference;
 use crate::settings::Settings;
+use check::Reference;
 
 const ROTATION_BYTES: usize = 256 << 20;
 
@@ -143,7 +143,8 @@ fn serve(tasks: &[Task<'_>], device: &Device, out: &mut dyn Write) -> Result<()>
     for line in std::io::stdin().lines() {
         let line = line?;
         let number = line.trim().parse().ok().filter(|&number| number < tasks.len());
-        let number = number.with_context(|| format!("{line:?} is not a number below {}", tasks.len()))?;
+        let number =
+            number.with_context(|| format!("{line:?} is not a number below {}", tasks.len()))?;
         let task: &Task<'_> = &tasks[number];
         let trial = match last.take().filter(|(known, _)| *known == number) {
             Some((_, trial)) => trial,
@@ -163,19 +164,41 @@ impl<'a> Task<'a> {
         ensure!(dtype.is_float() && dtype.size() > 1, "a workload is in f16, bf16, f32 or f64");
         ensure!(!workload.shape.is_empty() && !workload.shape.contains(&0), "the shape is empty");
         let threshold = operator.settings.iter().filter(|(name, _)| *name == "threshold");
-        let given: Vec<_> = threshold.map(|(name, _)| format!("{name}={}", rows::THRESHOLD)).collect();
-        let (settings, input_shapes) = (Settings::new(operator.settings, &given)?, operator.input_shapes(&workload.shape)?);
+        let given: Vec<_> =
+            threshold.map(|(name, _)| format!("{name}={}", rows::THRESHOLD)).collect();
+        let (settings, input_shapes) =
+            (Settings::new(operator.settings, &given)?, operator.input_shapes(&workload.shape)?);
         Ok(Some(Task { workload, operator, reference, dtype, settings, input_shapes }))
     }
 
     fn prepare(&self, device: &Device) -> Result<Trial<'_>> {
         let fresh = |set: usize| -> Result<Invocation<'_>> {
             let input = |((seed, shape), name): ((u64, &Vec<usize>), &&str)| {
-                let dtype = fixed_type(name).unwrap_or(self.dtype);
-                Ok(typed!(Number, dtype, T => random_tensor::<T>(device, shape, seed)?.into()))
+                let (dtype, count) = (
+                    fixed_type(name).unwrap_or(self.dtype),
+                    shape.iter().copied().fold(1, usize::saturating_mul),
+                );
+                let indices: Vec<_> = match *name {
+                    // The sequences take the pages in turn, as they do when they grow together.
+                    "table" => (0..count)
+                        .map(|at| (at % shape[1] * shape[0] + at / shape[1]) as i64)
+                        .collect(),
+                    "lengths" => vec![self.workload.shape[3] as i64; count],
+                    _ => {
+                        return Ok(
+                            typed!(Number, dtype, T => random_tensor::<T>(device, shape, seed)?.into()),
+                        );
+                    }
+                };
+                Ok(Tensor::from_slice(device, shape, &indices)?.into())
             };
-            let inputs = (8 * set as u64..).zip(&self.input_shapes).zip(self.operator.inputs).map(input);
-            let mut call = Invocation { inputs: inputs.collect::<Result<_>>()?, outputs: Vec::new(), settings: &self.settings };
+            let inputs =
+                (8 * set as u64..).zip(&self.input_shapes).zip(self.operator.inputs).map(input);
+            let mut call = Invocation {
+                inputs: inputs.collect::<Result<_>>()?,
+                outputs: Vec::new(),
+                settings: &self.settings,
+            };
             self.operator.invoke(&mut call).map(|()| call)
         };
         let (first, Workload { op, shape, .. }) = (fresh(0)?, self.workload);

@@ -9,8 +9,6 @@ pub const THRESHOLD: f64 = 0.5;
 
 const EPS: f64 = 1e-5;
 
-
-
 /// The inputs of a workload, and some neighbouring elements of one row of its output.
 pub struct Part<'a> {
     pub inputs: &'a [Values],

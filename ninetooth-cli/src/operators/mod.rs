@@ -8,7 +8,7 @@ use ninetooth::DType;
 
 use crate::array::Array;
 use crate::settings::Settings;
-pub use shapes::group_length;
+pub use shapes::{PAGE, group_length};
 use table::OPERATORS;
 
 pub struct Operator {
@@ -35,7 +35,9 @@ pub struct Invocation<'a> {
 /// The type of an input that does not share the operator's.
 pub fn fixed_type(input: &str) -> Option<DType> {
     match input {
-        "ids" | "targets" | "slots" => Some(DType::I64),
+        "ids" | "targets" | "slots" | "table" | "lengths" | "query_offsets" | "key_offsets" => {
+            Some(DType::I64)
+        }
         "packed" => Some(DType::U8),
         _ => None,
     }

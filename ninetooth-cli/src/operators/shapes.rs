@@ -40,7 +40,8 @@ pub const MM: Shapes = ("[m, n, k]", |shape| {
     Some(vec![vec![m, k], vec![k, n]])
 });
 
-pub const ADDMM: Shapes = ("[m, n, k]", |shape| Some([vec![shape.get(..2)?.to_vec()], MM.1(shape)?].concat()));
+pub const ADDMM: Shapes =
+    ("[m, n, k]", |shape| Some([vec![shape.get(..2)?.to_vec()], MM.1(shape)?].concat()));
 
 pub const BMM: Shapes = ("[b, m, n, k]", |shape| {
     let (batch, &[m, n, k]) = shape.split_last_chunk()?;
@@ -70,4 +71,22 @@ pub const INT4: Shapes = ("[m, n, k]", |shape| {
 pub const CONV: Shapes = ("[n, c, h, w, k, r, s]", |shape| {
     let &[n, c, h, w, k, r, s] = shape else { return None };
     Some(vec![vec![n, c, h, w], vec![k, c, r, s]])
+});
+
+pub const ATTENTION: Shapes =
+    ("[batch, heads, seq, dim]", |shape| (shape.len() == 4).then(|| vec![shape.to_vec(); 3]));
+
+/// The keys in a page, in a workload of `decode_attention`.
+pub const PAGE: usize = 16;
+
+pub const DECODE: Shapes = ("[batch, heads, key heads, keys, dim]", |shape| {
+    let &[batch, heads, shared, keys, dim] = shape else { return None };
+    let pages = keys.div_ceil(PAGE);
+    let cache = vec![batch.saturating_mul(pages), PAGE, shared, dim];
+    Some(vec![vec![batch, heads, dim], cache.clone(), cache, vec![batch, pages], vec![batch]])
+});
+
+pub const JAGGED: Shapes = ("[batch, rows, heads, dim]", |shape| {
+    let (&batch, packed) = shape.split_first().filter(|(_, packed)| packed.len() == 3)?;
+    Some([vec![packed.to_vec(); 3], vec![vec![batch.saturating_add(1)]; 2]].concat())
 });

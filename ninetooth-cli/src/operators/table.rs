@@ -1,7 +1,7 @@
 //! How each operator gets its arguments from arrays and settings.
 
 use anyhow::Result;
-use ninetooth::ops;
+use ninetooth::ops::{self, PagedCache, Sequences};
 use ninetooth::prelude::*;
 
 use super::shapes::*;
@@ -61,6 +61,7 @@ macro_rules! operators {
 const EPS: [(&str, &str); 1] = [("eps", "1e-5")];
 const DIM: [(&str, &str); 1] = [("dim", "all")];
 const CONV_SETTINGS: [(&str, &str); 3] = [("stride", "1"), ("padding", "0"), ("dilation", "1")];
+const SCALE: (&str, &str) = ("scale", "1/sqrt(dim)");
 const POOL: [(&str, &str); 3] = [("kernel_size", "2"), ("stride", "kernel_size"), ("padding", "0")];
 
 operators! { c T
@@ -87,6 +88,13 @@ operators! { c T
         (c.inputs[1].get()?, c.inputs[2].get()?, optional(&c.inputs, 3)?);
     conv2d: Float, ["x", "weight", "bias?"] -> 1, CONV_SETTINGS, CONV,
         (c.inputs[1].get()?, optional(&c.inputs, 2)?, c.settings.conv()?);
+    attention: Float, ["q", "k", "v", "mask?"] -> 1, [SCALE], ATTENTION,
+        (c.inputs[1].get()?, c.inputs[2].get()?, optional(&c.inputs, 3)?, c.settings.attention()?);
+    causal_attention: Float, ["q", "k", "v", "mask?"] -> 1, [SCALE], ATTENTION, own;
+    jagged_attention: Float, ["q", "k", "v", "query_offsets", "key_offsets"] -> 1, [SCALE, ("causal", "false")], JAGGED,
+        (c.inputs[1].get()?, c.inputs[2].get()?, &sequences(&c.inputs)?, c.settings.attention()?.causal(c.settings.get("causal")?));
+    decode_attention: Float, ["q", "key_cache", "value_cache", "table", "lengths"] -> 1, [SCALE], DECODE,
+        (&paged_cache(&c.inputs)?, c.settings.attention()?);
     copy transpose: Element, ["x"] -> 1, [], SAME, ();
     cast: Element, ["x"] -> 1, [("dtype", "f32")], SAME, untyped;
     sum max argmax: Number, ["x"] -> 1, DIM, SAME, (c.settings.dim()?);
@@ -107,6 +115,33 @@ operators! { c T
 
 fn optional<T: Element>(inputs: &[Array], index: usize) -> Result<Option<&Tensor<T>>> {
     inputs.get(index).map(Array::get).transpose()
+}
+
+fn causal_attention<T: Float>(call: &mut Invocation<'_>) -> Result<()> {
+    let (inputs, settings) = (&call.inputs, call.settings.attention()?.causal(true));
+    call!(
+        attention,
+        call,
+        inputs[0].get::<T>()?,
+        inputs[1].get()?,
+        inputs[2].get()?,
+        optional(inputs, 3)?,
+        settings
+    )
+}
+
+fn sequences(inputs: &[Array]) -> Result<Sequences<'_, i64>> {
+    let most_queries = inputs[0].shape.first().copied().unwrap_or(0);
+    Ok(Sequences { queries: inputs[3].get()?, keys: inputs[4].get()?, most_queries })
+}
+
+fn paged_cache<T: Float>(inputs: &[Array]) -> Result<PagedCache<'_, T, i64>> {
+    Ok(PagedCache {
+        keys: inputs[1].get()?,
+        values: inputs[2].get()?,
+        table: inputs[3].get()?,
+        lengths: inputs[4].get()?,
+    })
 }
 
 fn silu_and_mul_fp8<T: Float>(call: &mut Invocation<'_>) -> Result<()> {

@@ -13,6 +13,13 @@ use crate::{Result, error};
 pub struct Shape(pub(crate) Handle);
 
 impl Shape {
+    /// The shape that has these sizes.
+    #[track_caller]
+    pub fn new(sizes: impl Sizes) -> Shape {
+        let sizes = sizes.list();
+        Shape(with(|tracer| Ok(tracer.add(Object::Shape(sizes.sizes(tracer)?)))))
+    }
+
     /// The number of dimensions.
     #[track_caller]
     pub fn rank(self) -> usize {

@@ -140,6 +140,12 @@ impl<T: Integer> Tile<T> {
     /// A scalar as a symbol, for a bound or a length. It is limited to ±2^48, and 0 if missing.
     #[track_caller]
     pub fn sym(self) -> Sym {
+        let ((least, greatest), most) = (T::DTYPE.integer_range(), i128::from(limits::SIZE));
+        self.sym_between((least.max(-most) as i64).sym(), (greatest.min(most) as i64).sym())
+    }
+
+    #[track_caller]
+    pub(super) fn sym_between(self, lower: Sym, upper: Sym) -> Sym {
         let filled = self.or(0);
         Sym(with(|tracer| {
             let mut tile = tracer.tile(filled.handle)?;
@@ -152,10 +158,7 @@ impl<T: Integer> Tile<T> {
                 tracer.show_shape(&shape)
             );
             tile.value = tracer.builder.remap(tile.value, vec![0.into(); shape.len()], &[]);
-            let (least, greatest) = T::DTYPE.integer_range();
-            let most = i128::from(limits::SIZE);
-            let [lower, upper] =
-                [least.max(-most), greatest.min(most)].map(|end| Expr::from(end as i64));
+            let (lower, upper) = (tracer.sym(lower.0)?, tracer.sym(upper.0)?);
             let symbol = tracer.symbol_of(&tile, 0, &lower, &upper);
             Ok(tracer.add(Object::Sym(symbol)))
         }))

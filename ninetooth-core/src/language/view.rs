@@ -315,7 +315,7 @@ impl<T: Element, A> View<T, A> {
     /// Ends a dimension after `length` positions. Inside `apply` that may be a loaded scalar.
     #[track_caller]
     pub fn limit(self, dim: isize, length: impl Index) -> Self {
-        let length = length.bound();
+        let length = length.length(self.size(dim));
         self.arrange(|tracer| tracer.sym(length.0), |view, length| view.limit(dim as i64, &length))
     }
 

@@ -18,6 +18,13 @@ pub trait Index: Copy {
 
     #[doc(hidden)]
     fn bound(self) -> Sym;
+
+    /// As a symbol that need only be right from 0 to `most`.
+    #[doc(hidden)]
+    #[track_caller]
+    fn length(self, _most: Sym) -> Sym {
+        self.bound()
+    }
 }
 
 impl<S: Size> Index for S {
@@ -40,6 +47,12 @@ impl<T: Integer> Index for Tile<T> {
     #[track_caller]
     fn bound(self) -> Sym {
         self.sym()
+    }
+
+    /// Tight bounds keep the index arithmetic in 32 bits.
+    #[track_caller]
+    fn length(self, most: Sym) -> Sym {
+        self.sym_between(0.sym(), most)
     }
 }
 

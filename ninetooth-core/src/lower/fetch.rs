@@ -31,7 +31,7 @@ impl<'a> Lowering<'a> {
                 .sum();
             let slot = if place == 0 { self.take_slot(index) } else { self.cursors[index].slot };
             if place == 0 && bytes > 0 {
-                let first = self.is_first(u32::MAX.into());
+                let first = self.is_chief();
                 self.emitter.transfer(
                     first,
                     Transfer::Expect,
@@ -66,10 +66,21 @@ impl<'a> Lowering<'a> {
         for tile in self.schedule.rings.iter().flat_map(|ring| &ring.tiles) {
             if let Some(boxes) = &tile.boxes {
                 let map = self.tensor_map(boxes, &tile.panels, self.rows_to_fetch(tile).1);
-                let first = self.is_first(u32::MAX.into());
+                let first = self.is_chief();
                 self.emitter.transfer(first, Transfer::PrefetchMap, &[map]);
             }
         }
+    }
+
+    /// Whether this is the one producer that asks for boxes.
+    fn is_chief(&mut self) -> Operand {
+        let elected = self.is_elected();
+        if self.producer_warps() == 1 {
+            return elected;
+        }
+        let start = self.warp_start();
+        let first = self.emitter.compare(Comparison::Equal, Type::Unsigned(32), start, ZERO);
+        self.emitter.and(elected, first)
     }
 
     /// The rows of a tile that this block asks for, and those of one box.
@@ -80,10 +91,10 @@ impl<'a> Lowering<'a> {
 
     fn load_boxes(&mut self, tile: &Staged, boxes: &Boxes, base: Operand, full: Operand) {
         let (panels, (share, rows)) = (&tile.panels, self.rows_to_fetch(tile));
-        let (map, first) = (self.tensor_map(boxes, panels, rows), self.is_first(u32::MAX.into()));
+        let (map, first) = (self.tensor_map(boxes, panels, rows), self.is_chief());
         let multicast = share < panels.rows();
         let rank = if multicast { self.rank() } else { ZERO };
-        let (mut start, exists) = self.box_start(boxes, Default::default());
+        let (mut start, exists) = self.box_start(boxes);
         let row = self.emitter.indexed(start[1], rank, share);
         start[1] =
             self.emitter.select(Class::B32, exists, row, Type::Signed(32).immediate(NOWHERE));
@@ -103,19 +114,9 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// The coordinates of the lane that is `within` the tile, and whether the tile exists at all.
-    pub(super) fn box_start(
-        &mut self,
-        boxes: &Boxes,
-        within: [Expr; 2],
-    ) -> (Vec<Operand>, Operand) {
-        let moves = within.into_iter().chain(std::iter::repeat(Expr::default()));
-        let start = boxes
-            .dimensions
-            .iter()
-            .zip(moves)
-            .map(|(own, by)| self.uniform(&(&own.start + by)))
-            .collect();
+    /// The coordinates of a tile's first lane, and whether the tile exists at all.
+    pub(super) fn box_start(&mut self, boxes: &Boxes) -> (Vec<Operand>, Operand) {
+        let start = boxes.dimensions.iter().map(|own| self.uniform(&own.start)).collect();
         let exists = boxes.conditions.iter().fold(TRUE, |all, condition| {
             let condition = self.at_points(condition, &self.plan.scalar_layout()).remove(0);
             let holds = self.test(&condition);

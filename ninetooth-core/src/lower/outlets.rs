@@ -76,11 +76,20 @@ impl<'a> Lowering<'a> {
         let Outlet { layout, piece, boxes, buffers, start, .. } = outlet;
         let (registers, map) =
             (self.value(value, layout), self.tensor_map(boxes, piece, piece.rows()));
-        let (origin, axes) = (layout.origin(), [piece.inner, 1 - piece.inner]);
-        let (corner, exists) = self.box_start(boxes, axes.map(|axis| origin[axis].clone()));
-        let (leads, stores) = (self.is_first(31), self.emitter.and(exists, self.team.writes));
-        let stores = self.emitter.and(leads, stores);
         let (base, thread) = (self.emitter.special(Special::SharedBase), self.warp_start());
+        let ((mut corner, exists), axes) = (self.box_start(boxes), [piece.inner, 1 - piece.inner]);
+        for (coordinate, axis) in corner.iter_mut().zip(axes) {
+            let along = layout
+                .spread
+                .threads
+                .columns()
+                .iter()
+                .map(|&bit| layout.tile.coordinate(bit, axis) as u64);
+            let own = self.linear(&LinearMap::new(along.collect()), thread);
+            *coordinate = self.emitter.indexed(*coordinate, own, 1);
+        }
+        let (leads, stores) = (self.is_elected(), self.emitter.and(exists, self.team.writes));
+        let stores = self.emitter.and(leads, stores);
         let base = self.emitter.indexed(base, thread, buffers * piece.bytes / 32);
         let lanes = layout.spread.threads.columns()[..LANE_BITS].iter();
         let threads = LinearMap::new(lanes.map(|&lane| outlet.split(lane).1).collect());
@@ -92,7 +101,7 @@ impl<'a> Lowering<'a> {
                 .map(|((_, point), &lane)| (point, lane))
                 .unzip();
             let base = self.emitter.offset(base, start + index % buffers * piece.bytes);
-            self.emitter.transfer(leads, Transfer::WaitForStores(buffers - 1), &[]);
+            self.emitter.transfer(TRUE, Transfer::WaitForStores(buffers - 1), &[]);
             self.emitter.mark(Opcode::WarpBarrier);
             let to = Stored { panels: piece.clone(), dtype: self.dtype(value), base };
             self.write_panels(&to, &Spread { threads: threads.clone(), points }, &lanes);

@@ -124,6 +124,9 @@ impl Lowering<'_> {
     }
 
     /// The loop over programs. A launch has no more clusters than turns, so it runs at least once.
+    ///
+    /// Each round is dealt in the opposite direction to the last, which evens out programs whose work
+    /// grows along the grid.
     fn each_program(&mut self) {
         let (order, cluster) = (&self.schedule.order, self.cluster());
         let grid = order.grid(self.program, cluster);
@@ -135,6 +138,8 @@ impl Lowering<'_> {
             self.emitter.parameter(ParameterSource::Index(grid.iter().product()), Class::B32);
         self.start_cursors();
         self.follow_previous_launch();
+        let mirror = self.emitter.indexed(WORD.immediate(-1), step, 2);
+        let mirror = self.emitter.variable(Class::B32, mirror);
         let (position, again) = (self.emitter.variable(Class::B32, first), self.emitter.label());
         self.emitter.mark(Opcode::Label(again));
         self.loops += 1;
@@ -150,8 +155,10 @@ impl Lowering<'_> {
         }
         self.locate(&coordinates);
         self.block(&self.program.function.body);
-        let next = self.emitter.compute(Opcode::Add, WORD, &[position.into(), step]);
+        let next = self.emitter.compute(Opcode::Sub, WORD, &[mirror.into(), position.into()]);
+        let further = self.emitter.indexed(mirror.into(), step, 2);
         let more = self.emitter.compare(Comparison::Less, WORD, next, turns);
+        self.emitter.assign(mirror, further);
         self.emitter.assign(position, next);
         self.emitter.branch_if(more, again);
     }
@@ -169,6 +176,20 @@ impl Lowering<'_> {
     /// The number of the warp's first thread. After the shuffle, ptxas knows that its lanes agree.
     pub(super) fn warp_start(&mut self) -> Operand {
         self.emitter.compute(Opcode::ShuffleIndex, Type::Bits(32), &[self.team.thread, ZERO])
+    }
+
+    /// Whether this thread asks for its warp's boxes. Of a lane that is chosen in any other way, ptxas
+    /// does not know that it is alone.
+    pub(super) fn is_elected(&mut self) -> Operand {
+        let elected = self.emitter.register(Class::Predicate);
+        self.emitter.emit(
+            TRUE,
+            Opcode::Transfer(Transfer::Elect),
+            Type::Predicate,
+            &[elected],
+            &[],
+        );
+        elected.into()
     }
 
     fn cluster_barrier(&mut self) {

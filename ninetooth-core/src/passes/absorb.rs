@@ -54,7 +54,7 @@ impl Absorb {
 }
 
 /// Expressions that are all at least 0 just where a `bool` tile is true.
-fn tests(builder: &mut Builder, condition: Value) -> Option<Vec<Expr>> {
+pub fn tests(builder: &mut Builder, condition: Value) -> Option<Vec<Expr>> {
     Some(match builder.definition(condition)?.clone() {
         Op::Constant(bits) => vec![(bits as i64 - 1).into()],
         Op::Test(test) => vec![test],

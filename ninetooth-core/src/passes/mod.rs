@@ -8,6 +8,7 @@ mod absorb;
 mod accumulate;
 mod contiguity;
 mod formula;
+mod interior;
 mod maths;
 mod networks;
 mod peel;
@@ -68,6 +69,7 @@ impl Program {
         let written = (0..self.tensors.len()).map(|tensor| self.function.writes(tensor)).collect();
         let mut function = rewrite(&self.function, &absorb::Absorb { written });
         accumulate::accumulate(&mut function);
+        let function = rewrite(&function, &interior::Interior);
         Cow::Owned(Program { function, grid: self.grid.clone(), tensors: self.tensors.clone() })
     }
 

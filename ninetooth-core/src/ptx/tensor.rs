@@ -72,6 +72,7 @@ pub fn transfer(transfer: Transfer, result: &str, sources: &[String]) -> String 
             let name = if patient { "try_wait" } else { "test_wait" };
             format!("mbarrier.{name}.parity.shared.b64 {result}, [{a}], {b}")
         }
+        Elect => format!("elect.sync _|{result}, -1"),
         Copy(bytes) => {
             let cache = if bytes == 16 { "cg" } else { "ca" };
             format!("cp.async.{cache}.shared.global [{a}], [{b}], {bytes}, {c}")
@@ -98,7 +99,7 @@ pub fn transfer(transfer: Transfer, result: &str, sources: &[String]) -> String 
         PrefetchMap => format!("prefetch.tensormap [{a}]"),
         ProxyFence => "fence.proxy.async.shared::cta".into(),
         InBlock => format!("mapa.shared::cluster.u32 {result}, {a}, {b}"),
-        ClusterArrive => "barrier.cluster.arrive".into(),
+        ClusterArrive => "barrier.cluster.arrive.relaxed".into(),
         ClusterWait => "barrier.cluster.wait".into(),
         TakeRegisters(count) => format!("setmaxnreg.inc.sync.aligned.u32 {count}"),
         YieldRegisters(count) => format!("setmaxnreg.dec.sync.aligned.u32 {count}"),

@@ -60,9 +60,9 @@ impl Cluster<'_> {
             let thread = &mut self.warps[warp].threads[lane];
             ensure!(thread.steps < STEPS, Internal, "the thread does not end");
             match instruction.opcode {
-                Opcode::Transfer(Transfer::Map(_) | Transfer::GenericMap | Transfer::InBlock) => {
-                    self.execute(warp, lane, instruction)?
-                }
+                Opcode::Transfer(
+                    Transfer::Map(_) | Transfer::GenericMap | Transfer::InBlock | Transfer::Elect,
+                ) => self.execute(warp, lane, instruction)?,
                 Opcode::Transfer(_) => return Ok(()),
                 _ if !thread.runs(instruction)? => {}
                 Opcode::Barrier
@@ -99,6 +99,8 @@ impl Cluster<'_> {
             Opcode::Parameter(index) => outputs[0] = self.parameters[index],
             Opcode::Transfer(Transfer::Map(index)) => outputs[0] = index as u64,
             Opcode::Transfer(Transfer::GenericMap) => outputs[0] = MAPS + inputs[0],
+            // Not the first, which code might take for granted.
+            Opcode::Transfer(Transfer::Elect) => outputs[0] = u64::from(lane == 7),
             Opcode::Transfer(_) => outputs[0] = inputs[0] + (inputs[1] + 1) * BLOCK,
             Opcode::Unpack => {
                 outputs[..2].copy_from_slice(&[inputs[0], inputs[0] >> (ty.bits() / 2)])

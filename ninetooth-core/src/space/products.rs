@@ -150,9 +150,10 @@ impl<'a> Model<'a> {
         let together = resident.min(turns).max(1.0);
         // What one warp leaves idle, others on its quarter of the multiprocessor fill.
         let sharing = together * warps / 4.0;
-        let (fetching, waiting) = self.fetching(mapping);
+
         let multiplying =
             own.cycles / sharing.min(1.0) + own.starts * START / sharing.max(1.0).powi(2);
+        let (fetching, waiting) = self.fetching(mapping, multiplying);
         let storing = self.moved
             / if schedule.boxed && outlet > 0 { 50.0 + 10.0 * outlet as f64 } else { 20.0 };
         let besides = (self.lanes / 128.0 + storing) / sharing.min(1.0)
@@ -160,13 +161,15 @@ impl<'a> Model<'a> {
         let program = soft_max([multiplying, fetching, waiting / together])
             + besides / sharing.clamp(1.0, 1.3);
         let bus = self.traffic / machine.processors as f64 / BUS_SHARE * CYCLES_PER_MICROSECOND;
+        // Each further warp repeats some reads, and meets the others at every barrier.
+        let program = program * (1.0 + 0.002 * warps);
         let start = LAUNCH + if cluster > 1 { 600.0 } else { 0.0 };
         Ok((start + soft_max([turns * program * spills, bus, 0.0])) / CYCLES_PER_MICROSECOND)
     }
 
-    /// The cycles that one program's loads take to flow, and to arrive with so few in flight.
-    fn fetching(&self, mapping: Mapping) -> (f64, f64) {
-        let (schedule, mut flow, mut waiting) = (self.schedule, 0.0, 0.0f64);
+    /// The cycles that one program's loads take to flow, and that its slots take to come round.
+    fn fetching(&self, mapping: Mapping, multiplying: f64) -> (f64, f64) {
+        let (schedule, mut flow) = (self.schedule, 0.0);
         let (function, cluster) = (&schedule.program.function, schedule.cluster(mapping) as f64);
         for (ring, fills) in schedule.rings.iter().zip(&self.fills) {
             for tile in &ring.tiles {
@@ -180,11 +183,12 @@ impl<'a> Model<'a> {
                 };
                 flow += fills * (bytes / rate * (128.0 / row).sqrt() + 40.0);
             }
-            let ahead = schedule.depth(ring, mapping.stages) as f64 - 1.0;
-            waiting = waiting
-                .max(fills * LATENCY / if ring.looped { ahead.max(0.5) } else { ahead + 1.0 });
         }
-        (flow, waiting)
+        // A slot is busy while its tiles are on their way, and while they are read.
+        let busy = (flow + multiplying)
+            / schedule.rings.iter().filter(|ring| ring.looped).count().max(1) as f64;
+        let fills = self.fills.iter().copied().fold(0.0, f64::max);
+        (flow, (fills * LATENCY + busy) / mapping.stages as f64)
     }
 
     fn multiplying(&self, warps: usize) -> Multiplying {

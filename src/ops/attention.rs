@@ -1,0 +1,175 @@
+//! Attention, with a softmax that is computed a block of keys at a time.
+
+use std::f64::consts::LOG2_E;
+
+use super::softmax::shift_for;
+use crate::arrange::{attention_blocks, broadcast};
+use crate::prelude::*;
+use crate::traits::Size;
+use crate::{Error, ErrorKind, Result};
+
+/// The settings of attention.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[must_use]
+pub struct Attention {
+    causal: bool,
+    scale: Option<f64>,
+}
+
+impl Attention {
+    /// Whether a query sees no key after its own. The last query is at the last key, as it is when
+    /// earlier keys come from a cache.
+    pub fn causal(self, causal: bool) -> Attention {
+        Attention { causal, ..self }
+    }
+
+    /// A positive factor of the scores, in place of `1 / sqrt(dim)`.
+    pub fn scale(self, scale: f64) -> Attention {
+        Attention { scale: Some(scale), ..self }
+    }
+
+    pub(super) fn scale_for<T: Element>(self, q: &Tensor<T>) -> Result<f64> {
+        let dim = q.shape().last().map_or(1, |&dim| dim.max(1));
+        match self.scale.unwrap_or(1.0 / (dim as f64).sqrt()) {
+            scale if (1e-30..=1e30).contains(&scale) => Ok(scale),
+            scale => Err(Error::new(
+                ErrorKind::Argument,
+                format!("the scale of attention is {scale}, and must be from 1e-30 to 1e30"),
+            )),
+        }
+    }
+}
+
+/// The core of every attention kernel, for a tile of queries and the blocks `first..end` of keys and values.
+///
+/// `adjust` gets each block's unscaled scores and its number, and may change them or `keep` only some.
+/// The result is the weighted mean of the values (0 for a query that has no key), and the base-2
+/// logarithm of the sum of the weights.
+#[application]
+pub fn attend<T: Float>(
+    q: Tile<T>,
+    (k, v): (View<T>, View<T>),
+    (first, end): (impl Size, impl Size),
+    scale: Tile<T::Acc>,
+    adjust: impl Fn(Tile<T::Acc>, Sym) -> Tile<T::Acc> + Sync,
+) -> (Tile<T::Acc>, Tile<T::Acc>) {
+    let (q, scale) = (q.or(0.0), scale * LOG2_E);
+    let (mut maximum, mut total) = (full((), f64::NEG_INFINITY), zeros::<T::Acc>(()));
+    let mut sum = zeros::<T::Acc>(());
+    for j in first..end {
+        let scores = adjust(dot(q, k.at(j).load().transpose()), j).or(f64::NEG_INFINITY);
+        let larger = (scores.amax(-1) * scale).max(maximum);
+        let shift = shift_for(larger);
+        let (weights, decay) = (scores.fma(scale, -shift).exp2(), (maximum - shift).exp2());
+        total = total * decay + weights.sum(-1);
+        sum = sum * decay + dot(weights.to::<T>(), v.at(j).load().or(0.0));
+        maximum = larger;
+    }
+    (sum * select(total == 0.0, 0.0, total.recip()), maximum + total.log2())
+}
+
+/// `softmax(scale q k^T + mask) v`, over `[batch, heads, seq, dim]`.
+///
+/// `k` and `v` may have fewer heads than `q`: neighbouring heads of `q` then share one. `mask`
+/// broadcasts to `[batch, heads, queries, keys]`. A query that may see no key gives zeros.
+pub fn attention<T: Float>(
+    q: &Tensor<T>,
+    k: &Tensor<T>,
+    v: &Tensor<T>,
+    mask: Option<&Tensor<T>>,
+    settings: Attention,
+    out: &mut Tensor<T>,
+) -> Result<()> {
+    #[kernel]
+    fn attention<T: Float>(
+        #[shape(batch, heads * group, queries, dim)] q: &Tensor<T>,
+        #[shape(batch, heads, keys, dim)] k: &Tensor<T>,
+        #[shape(batch, heads, keys, width)] v: &Tensor<T>,
+        mask: Option<&Tensor<T>>,
+        scale: f64,
+        #[constexpr] causal: bool,
+        #[shape(batch, heads * group, queries, width)] out: &mut Tensor<T>,
+    ) {
+        let mask = mask.map(|mask| broadcast(mask, (batch, heads * group, queries, keys)));
+        apply(attention_blocks(q, k, v, out), |q, k, v, out| {
+            let (bm, bn, scale) = (q.size(0), k.at(0).size(0), scale.to::<T::Acc>());
+            let (top, ahead) = (program_id(2) * bm, keys - queries);
+            let end =
+                if causal { (top + bm + ahead).div_ceil(bn).min(k.size(0)) } else { k.size(0) };
+            let adjust = |mut scores: Tile<T::Acc>, j: Sym| {
+                if let Some(mask) = mask {
+                    let block = arrange::matrices(mask, (bm, bn)).at((
+                        program_id(0),
+                        program_id(1),
+                        program_id(2),
+                        j,
+                    ));
+                    scores += block.load().to::<T::Acc>() * scale.recip();
+                }
+                if causal { not_after(scores, top + ahead - j * bn) } else { scores }
+            };
+            out.store(attend(q.load(), (k, v), (0, end), scale, adjust).0);
+        });
+    }
+
+    attention(q, k, v, mask, settings.scale_for(q)?, settings.causal, out)
+}
+
+/// Keeps the scores up to a diagonal, which is at this column in the first row.
+fn not_after<T: Float>(scores: Tile<T>, diagonal: Sym) -> Tile<T> {
+    scores.keep(arange(scores.size(1)).le(arange(scores.size(0)).unsqueeze(1) + diagonal))
+}
+
+/// The sequences of a jagged batch: entry `b` runs from `offsets[b]` to `offsets[b + 1]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Sequences<'a, I: Element> {
+    /// Into the rows of `q` and `out`.
+    pub queries: &'a Tensor<I>,
+    /// Into the rows of `k` and `v`.
+    pub keys: &'a Tensor<I>,
+    /// No sequence has more queries. The rows of any further ones are not written.
+    pub most_queries: usize,
+}
+
+/// As [`attention`], for sequences of different lengths that are packed into `[rows, heads, dim]`.
+pub fn jagged_attention<T: Float, I: Integer>(
+    q: &Tensor<T>,
+    k: &Tensor<T>,
+    v: &Tensor<T>,
+    sequences: &Sequences<'_, I>,
+    settings: Attention,
+    out: &mut Tensor<T>,
+) -> Result<()> {
+    #[kernel]
+    fn jagged_attention<T: Float, I: Integer>(
+        #[shape(rows, heads * group, dim)] q: &Tensor<T>,
+        #[shape(key_rows, heads, dim)] k: &Tensor<T>,
+        #[shape(key_rows, heads, width)] v: &Tensor<T>,
+        #[shape(batch + 1)] queries: &Tensor<I>,
+        #[shape(batch + 1)] keys: &Tensor<I>,
+        most: usize,
+        scale: f64,
+        #[constexpr] causal: bool,
+        #[shape(rows, heads * group, width)] out: &mut Tensor<T>,
+    ) {
+        let (all_q, all_k) = (q.jagged(0, queries), k.jagged(0, keys));
+        let [q, k, v] =
+            [all_q.limit(1, most), all_k, v.jagged(0, keys)].map(|x| x.permute((0, 2, 1, 3)));
+        let out = out.jagged(0, queries).limit(1, most).permute((0, 2, 1, 3));
+        apply(attention_blocks(q, k, v, out), |q, k, v, out| {
+            let [own, seen] = [all_q, all_k].map(|all| all.index(0, program_id(0)).size(0));
+            let (bm, bn) = (q.size(0), k.at(0).size(0));
+            let (top, ahead) = (program_id(2) * bm, seen - own);
+            // A block past the sequence's last query has no keys.
+            let end = k.size(0).min((own - top).min(1).max(0) * key_rows);
+            let end = if causal { (top + bm + ahead).div_ceil(bn).min(end) } else { end };
+            let adjust = |scores, j: Sym| {
+                if causal { not_after(scores, top + ahead - j * bn) } else { scores }
+            };
+            out.store(attend(q.load(), (k, v), (0, end), scale.to(), adjust).0);
+        });
+    }
+
+    let (Sequences { queries, keys, most_queries }, scale) = (*sequences, settings.scale_for(q)?);
+    jagged_attention(q, k, v, queries, keys, most_queries, scale, settings.causal, out)
+}
