@@ -84,22 +84,24 @@ pub fn linear_int4<T: Float>(
     let x = along(x.flatten(..-1).permute((1, 0)).tile((bk, bm)), 0).expand(out.shape());
     let weight = along(weight.tile((bn, bk / 2)), 1).expand(out.shape());
     let by_group = |view: View<T>, i: Sym| {
-        view.tile((bn, 1)).at((program_id(0), i / steps)).load().to::<T::Acc>()
+        view.tile((bn, 1)).at((program_id(0), i / steps)).load().or(0.0).to::<T::Acc>()
     };
     apply((weight, x, out), |weight, x, out| {
         let mut sum = zeros::<T::Acc>(out.shape());
         for i in 0..x.size(0) {
-            let zero = zero_points.map_or(full((), 8.0), |zero_points| by_group(zero_points, i));
-            let (scale, pairs) = (by_group(scales, i), weight.at(i).load().wrap::<u32>());
-            let [even, odd] =
-                [pairs & 15, pairs >> 4].map(|q| small_to_float(q).to::<T::Acc>() - zero);
-            sum += dot(even.join(odd).reshape((bn, bk)).to::<T>(), x.at(i).load()) * scale;
+            let (scale, zero) = (by_group(scales, i), zero_points.map(|zeros| by_group(zeros, i)));
+            let pairs = weight.at(i).load().or(0).wrap::<u32>();
+            let [even, odd] = [pairs & 15, pairs >> 4].map(|q| match zero {
+                Some(zero) => less(q, 0.0).to::<T::Acc>() - zero,
+                None => less(q, 8.0).to(),
+            });
+            sum += dot(even.join(odd).reshape((bn, bk)).to::<T>(), x.at(i).load().or(0.0)) * scale;
         }
         out.store(sum);
     });
 }
 
-/// Puts an integer in the fraction of 2^23, which is quicker than converting it.
-fn small_to_float(x: Tile<u32>) -> Tile<f32> {
-    (x | 0x4b00_0000).bitcast::<f32>() - 8_388_608.0
+/// `x - whole`. Putting a small integer in the fraction of 2^23 is quicker than converting it.
+fn less(x: Tile<u32>, whole: f64) -> Tile<f32> {
+    (x | 0x4b00_0000).bitcast::<f32>() - (8_388_608.0 + whole)
 }

@@ -45,6 +45,9 @@ impl<'a> Lowering<'a> {
             lowering.emitter.assign(index, next);
             lowering.emitter.branch_if(more, again);
         });
+        if self.team.produces {
+            self.emitter.hoist_out_of(again);
+        }
         lag.iter().for_each(|lag| self.catch_up(lag));
         self.emitter.mark(Opcode::Label(done));
     }

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::Lowering;
 use crate::layout::{Layout, LinearMap};
-use crate::symbolic::{Atom, Binary, Expr, Node, Var};
+use crate::symbolic::{Atom, Binary, Expr, Node, Term, Var};
 use crate::thread::Operand::Immediate;
 use crate::thread::*;
 use crate::tile::named_values;
@@ -119,6 +119,24 @@ impl Lowering<'_> {
                 // Terms of the host come last, so that sums which differ only in them share the rest.
                 let mut terms: Vec<_> = expr.terms().iter().collect();
                 terms.sort_by_key(|term| term.factors.iter().all(Atom::is_host));
+                // Producers do little else, so what their loop leaves alone gets a sum that can leave it.
+                let [fixed, moving] = [false, true].map(|moves| {
+                    let counts = |term: &&Term| {
+                        term.factors.iter().any(|atom| {
+                            Expr::from(atom.clone())
+                                .mentions(|var| matches!(var, Var::Counter(_) | Var::Local(_)))
+                        })
+                    };
+                    let own = terms
+                        .iter()
+                        .copied()
+                        .filter(|term| self.team.produces && counts(term) == moves);
+                    Expr::from_terms(own.cloned().collect(), 0)
+                });
+                if !fixed.is(0) && !moving.is(0) {
+                    let parts = [self.index(&fixed), self.index(&moving)];
+                    return self.emitter.compute(Opcode::Add, ty, &parts);
+                }
                 terms.into_iter().fold(ZERO, |sum, term| {
                     let product = self.product(&term.factors);
                     self.emitter.compute(

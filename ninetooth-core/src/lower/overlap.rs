@@ -41,10 +41,18 @@ impl<'a> Lowering<'a> {
 
     /// Whether a product is asynchronous, and adds to the registers of `sum` themselves.
     pub(super) fn continues(&self, product: Value, sum: Value) -> bool {
-        let own = &self.plan.products[&product];
-        own.unit == Unit::Warpgroup
-            && self.schedule.is_in_place(product)
-            && self.homes.get(&sum).is_some_and(|home| *home.layout == own.layout)
+        self.schedule.home(product) == Some(sum) && self.registers_for(product).is_some()
+    }
+
+    /// The registers that an asynchronous product may take from another value.
+    pub(super) fn registers_for(&self, product: Value) -> Option<Vec<Register>> {
+        let (own, home) =
+            (&self.plan.products[&product], self.homes.get(&self.schedule.home(product)?)?);
+        (own.unit == Unit::Warpgroup && *home.layout == own.layout).then_some(())?;
+        let register = |operand: &Operand| {
+            if let Operand::Register(own) = operand { Some(*own) } else { None }
+        };
+        home.registers.iter().map(register).collect()
     }
 
     /// Waits for the oldest `count` groups.

@@ -47,13 +47,14 @@ impl Lowering<'_> {
             }
             (Unit::Warpgroup, _) => {
                 let starts_at_zero = sums.iter().all(|&sum| sum == ZERO);
-                let continues = self.continues(result, sum);
-                let own = |sum| match sum {
-                    Operand::Register(register) if continues => register,
-                    _ if starts_at_zero => self.emitter.register(Class::B32),
-                    _ => self.emitter.variable(Class::B32, sum),
-                };
-                let registers: Vec<_> = sums.into_iter().map(own).collect();
+                let registers = self.registers_for(result).unwrap_or_else(|| {
+                    sums.iter().map(|_| self.emitter.register(Class::B32)).collect()
+                });
+                let moves = registers
+                    .iter()
+                    .zip(sums)
+                    .filter(|&(&own, sum)| sum != own.into() && !starts_at_zero);
+                moves.for_each(|(&own, sum)| self.emitter.assign(own, sum));
                 self.multiply_in_warpgroups(product, (a, left), &right, &registers, starts_at_zero);
                 self.running.push(Running { sum: result, factors: [a, b], slots: Vec::new() });
                 self.settle(if scratched { self.running.len() } else { 0 });

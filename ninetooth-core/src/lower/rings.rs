@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use super::panels::Stored;
 use super::{Fragment, Lowering};
+use crate::layout::Unit;
 use crate::schedule::{Ring, Staged};
 use crate::thread::Operand::Immediate;
 use crate::thread::*;
@@ -125,7 +126,8 @@ impl<'a> Lowering<'a> {
     pub(super) fn acquire(&mut self, statement: &Statement) {
         for index in self.rings_at(statement, |ring| ring.first) {
             let (ring, mut base) = (&self.schedule.rings[index], self.take_slot(index).tiles);
-            if !ring.is_boxed() && self.arch.is_hopper() {
+            let asynchronous = self.plan.products.values().any(|own| own.unit == Unit::Warpgroup);
+            if asynchronous && !ring.is_boxed() {
                 self.emitter.transfer(TRUE, Transfer::ProxyFence, &[]);
             }
             for tile in &ring.tiles {

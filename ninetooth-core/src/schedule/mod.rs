@@ -12,7 +12,7 @@ mod order;
 mod rings;
 mod slice;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 pub use boxes::Boxes;
 pub use order::Order;
@@ -51,8 +51,8 @@ pub struct Schedule<'a> {
     /// What the producers run: the staged loads, and what leads to them.
     pub producer: Function,
     pub order: Order,
-    /// The products that may overwrite the sum that they add to.
-    in_place: FxHashSet<Value>,
+    /// For some products, a value that nothing needs afterwards, and whose registers they may take.
+    in_place: FxHashMap<Value, Value>,
     uses: Vec<usize>,
     whole_rows: bool,
 }
@@ -79,7 +79,7 @@ impl<'a> Schedule<'a> {
             rings,
             producer,
             order,
-            in_place: FxHashSet::default(),
+            in_place: FxHashMap::default(),
             uses: function.use_counts(),
             whole_rows: false,
         };
@@ -98,16 +98,34 @@ impl<'a> Schedule<'a> {
         for statement in &block.statements {
             statement.op.blocks().into_iter().for_each(|inner| self.find_in_place(inner));
             if let Op::Dot { operands: [.., sum], .. } = statement.op {
-                if owned.contains(&sum) && self.uses[sum.0] == 1 {
-                    self.in_place.insert(statement.results[0]);
-                }
-                owned.push(statement.results[0]);
+                let (result, once) =
+                    (statement.results[0], |value: &Value| self.uses[value.0] == 1);
+                // A carried sum that is scaled first stays where it is too. Otherwise ptxas moves it twice.
+                let scales = |carried: &Value| {
+                    let reads = |own: &Statement| matches!(&own.op, Op::Map(_, operands) if operands.contains(carried));
+                    once(carried)
+                        && once(&result)
+                        && block.statements.iter().any(|own| own.results == [sum] && reads(own))
+                };
+                let carried = block
+                    .yields
+                    .iter()
+                    .position(|&own| own == result)
+                    .and_then(|place| block.parameters.get(place));
+                let home = owned
+                    .iter()
+                    .find(|&&own| own == sum)
+                    .or(carried.filter(|carried| scales(carried)));
+                let home = home.copied().filter(|_| once(&sum));
+                self.in_place.extend(home.map(|home| (result, home)));
+                owned.push(result);
             }
         }
     }
 
-    pub fn is_in_place(&self, product: Value) -> bool {
-        self.in_place.contains(&product)
+    /// The value whose registers a product may take.
+    pub fn home(&self, product: Value) -> Option<Value> {
+        self.in_place.get(&product).copied()
     }
 
     pub fn staged(&self, value: Value) -> Option<&Staged> {
@@ -185,7 +203,7 @@ impl<'a> Schedule<'a> {
     pub fn overlaps(&self, body: &Block, mapping: Mapping) -> bool {
         let carried = |sum: Value, result: Value| {
             body.parameters.iter().zip(&body.yields).any(|pair| pair == (&sum, &result))
-                && self.is_in_place(result)
+                && self.home(result) == Some(sum)
                 && self.uses[result.0] == 1
         };
         let allows = |statement: &Statement| match statement.op {

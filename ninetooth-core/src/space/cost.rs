@@ -221,7 +221,17 @@ pub(super) fn for_each_run<'a>(
 fn inner_runs<'a>(op: &'a Op, arguments: &[i64], runs: f64) -> Vec<(&'a Block, f64)> {
     match op {
         Op::For { start, end, body, .. } => {
-            let trips = (end - start).range_given(&|var: Var| var.among(arguments)).high;
+            let known = |var: Var| var.among(arguments);
+            // The program in the middle of the grid stands for all, with loaded values at their greatest.
+            let typical = (end - start).substitute(&|symbol| match symbol.var {
+                Var::Program(_) => Some((symbol.upper.range_given(&known).high / 2).into()),
+                Var::Value(_) => Some(symbol.upper.range_given(&known).high.into()),
+                _ => None,
+            });
+            let trips = match typical.range_given(&known).high {
+                ..1 => (end - start).range_given(&known).high,
+                trips => trips,
+            };
             vec![(body, runs * trips.clamp(0, 1 << 24) as f64)]
         }
         Op::While { body, .. } => vec![(body, runs * 8.0)],

@@ -12,7 +12,7 @@ mod search;
 pub use config::{Config, Point};
 pub use facts::{Binding, Facts};
 
-pub use rank::{Ranked, shortlist};
+pub use rank::{Ranked, shortlist, siblings};
 
 use crate::schedule::Mapping;
 use crate::symbolic::{Expr, Var};

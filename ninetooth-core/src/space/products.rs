@@ -158,11 +158,11 @@ impl<'a> Model<'a> {
             / if schedule.boxed && outlet > 0 { 50.0 + 10.0 * outlet as f64 } else { 20.0 };
         let besides = (self.lanes / 128.0 + storing) / sharing.min(1.0)
             + self.stalls * LATENCY / 2.0 / together;
-        let program = soft_max([multiplying, fetching, waiting / together])
+        let program = soft_max([multiplying, fetching, waiting / together.sqrt()])
             + besides / sharing.clamp(1.0, 1.3);
         let bus = self.traffic / machine.processors as f64 / BUS_SHARE * CYCLES_PER_MICROSECOND;
         // Each further warp repeats some reads, and meets the others at every barrier.
-        let program = program * (1.0 + 0.002 * warps);
+        let program = program * (1.0 + 0.002 * warps + 0.03 / mapping.stages as f64);
         let start = LAUNCH + if cluster > 1 { 600.0 } else { 0.0 };
         Ok((start + soft_max([turns * program * spills, bus, 0.0])) / CYCLES_PER_MICROSECOND)
     }
@@ -210,10 +210,17 @@ impl<'a> Model<'a> {
                 Unit::Warpgroup => (4096.0, rows / 2.0 * (16.0 * left + columns)),
                 Unit::Warp => (2400.0, 8.0 * rows * left + 4.0 * columns),
                 Unit::Thread { .. } => {
-                    (90.0 * factors.size().min(4) as f64, 12.0 * (rows + columns))
+                    let busy = rows * columns / (rows * columns + rows + columns);
+                    (110.0 * busy * factors.size().min(4) as f64, 24.0 * (rows + columns))
                 }
             };
-            let multiplied = threads * rows * columns * depth / rate;
+            // A loop that outgrows the instruction cache slows down, and takes long to compile.
+            let unrolled = if let Unit::Thread { .. } = unit {
+                rows * columns * depth / factors.size() as f64
+            } else {
+                0.0
+            };
+            let multiplied = threads * rows * columns * depth / rate * (1.0 + unrolled / 2e4);
             total.cycles +=
                 runs * soft_max([multiplied, warps as f64 * read * depth / SHARED, 0.0]);
             total.starts += runs * (3.0 - left - right).powi(2);

@@ -105,12 +105,11 @@ impl Space<'_> {
 
 /// At most `count` configs to race: the model's best, and a seeded sample of those that it thinks
 /// are not far behind. Of those that differ only in their stages, its favourite stands for all.
-pub fn shortlist(mut ranked: Vec<Ranked>, count: usize) -> Vec<Point> {
+pub fn shortlist(ranked: &[Ranked], count: usize) -> Vec<Point> {
+    let mut ranked: Vec<_> = ranked.iter().collect();
     if ranked.len() > count {
         let mut seen = FxHashSet::default();
-        ranked.retain(|Ranked { point, .. }| {
-            seen.insert((point.metas.clone(), Mapping { stages: 0, ..point.mapping }))
-        });
+        ranked.retain(|ranked| seen.insert(family(&ranked.point)));
     }
     let best = count - count / 4;
     let mut rest = ranked.split_off(best.min(ranked.len()));
@@ -118,5 +117,15 @@ pub fn shortlist(mut ranked: Vec<Ranked>, count: usize) -> Vec<Point> {
         rest.retain(|other| other.cost <= 2.0 * ranked[0].cost);
         search::shuffle(&mut rest, 0);
     }
-    ranked.into_iter().chain(rest).take(count).map(|ranked| ranked.point).collect()
+    ranked.into_iter().chain(rest).take(count).map(|ranked| ranked.point.clone()).collect()
+}
+
+/// A config, and those that differ from it only in their stages.
+pub fn siblings(ranked: &[Ranked], point: &Point) -> Vec<Point> {
+    let points = ranked.iter().map(|ranked| &ranked.point);
+    points.filter(|other| family(other) == family(point)).cloned().collect()
+}
+
+fn family(point: &Point) -> (&[i64], Mapping) {
+    (&point.metas, Mapping { stages: 0, ..point.mapping })
 }

@@ -134,6 +134,12 @@ impl Emitter {
         self.emit(guard, Opcode::Transfer(transfer), Type::Bits(32), &[], sources);
     }
 
+    /// For the loop that has just ended, whose first instruction is this label.
+    pub fn hoist_out_of(&mut self, label: u32) {
+        let start = self.instructions.iter().rposition(|own| own.opcode == Opcode::Label(label));
+        start.into_iter().for_each(|start| super::hoist::hoist(&mut self.instructions[start..]));
+    }
+
     /// A sum of 32-bit addresses.
     pub fn offset(&mut self, base: Operand, bytes: usize) -> Operand {
         self.compute(Opcode::Add, Type::Unsigned(32), &[base, Immediate(bytes as u64)])

@@ -4,6 +4,7 @@
 //! instruction carries the type that it reads them as.
 
 mod emitter;
+mod hoist;
 mod matrix;
 mod transfer;
 mod verify;

@@ -4,7 +4,7 @@ mod race;
 
 use std::sync::Arc;
 
-use ninetooth_core::space::{Binding, Config, Point, Ranked, Space, shortlist};
+use ninetooth_core::space::{Binding, Config, Point, Ranked, Space, shortlist, siblings};
 use ninetooth_core::trace::Trace;
 use ninetooth_core::{COMPILER, ErrorKind, Hash, Result, error};
 use serde_json::{Map, Value, json};
@@ -74,9 +74,13 @@ impl Tuner<'_, '_> {
         let usual = if self.device.is_cpu() { 6 } else { 20 };
         let count = if full { ranked.len() } else { inner.settings.max_configs.unwrap_or(usual) };
         let (first, expected) = (ranked[0].point.clone(), ranked[0].cost);
-        let points = shortlist(ranked, count);
+        let points = shortlist(&ranked, count);
         let outcome =
             if points.len() > 1 { self.race(&points, expected)? } else { Some((first, None)) };
+        let rivals =
+            outcome.as_ref().map(|(winner, _)| siblings(&ranked, winner)).unwrap_or_default();
+        let rematch = points.len() > 1 && rivals.iter().any(|rival| !points.contains(rival));
+        let outcome = if rematch { self.race(&rivals, expected)?.or(outcome) } else { outcome };
         // With no room to race in, the model decides, and a later process may try again.
         let Some((point, micros)) = outcome else {
             return Ok(self.favourite(self.space.ranked()?)?.0);
