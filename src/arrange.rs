@@ -66,7 +66,7 @@ pub fn matrix_product<T: Element, U: Element, V: Element, A, B, C>(
     b: View<U, B>,
     c: View<V, C>,
 ) -> (View<T, A>, View<U, B>, View<V, C>) {
-    let (bm, bn, bk) = (block_size("bm"), block_size("bn"), block_size("bk"));
+    let (bm, bn, bk) = (block_size_in("bm", 1..=8192), block_size("bn"), block_size("bk"));
     let c = matrices(c, (bm, bn));
     let a = along(matrices(a, (bm, bk)), -1).expand(c.shape());
     let b = along(matrices(b, (bk, bn)), -2).expand(c.shape());

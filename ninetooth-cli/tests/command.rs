@@ -256,6 +256,62 @@ fn bench_checks_times_and_names_what_it_lacks() {
     place.fails("bench workloads.json", &["[batch, seq, heads, dim]"]);
 }
 
+/// The operators that multiply matrices, each with a shape.
+const PRODUCTS: [(&str, &str); 11] = [
+    ("mm", "70,40,64"),
+    ("mm_split_k", "7,40,300"),
+    ("addmm", "70,40,64"),
+    ("bmm", "3,20,40,24"),
+    ("linear", "70,40,64"),
+    ("linear_int4", "5,40,256"),
+    ("gated_mlp", "70,40,64"),
+    ("conv2d", "2,8,9,7,20,3,2"),
+    ("attention", "1,2,50,32"),
+    ("causal_attention", "1,2,50,32"),
+    ("decode_attention", "2,4,2,40,32"),
+];
+
+#[test]
+fn bench_checks_products_and_takes_turns() {
+    let place = Place::new();
+    let rows = PRODUCTS
+        .map(|(op, shape)| format!(r#"{{"op": "{op}", "dtype": "f16", "shape": [{shape}]}}"#));
+    fs::write(place.path("workloads.json"), format!("[{}]", rows.join(","))).unwrap();
+    assert!(place.succeeds("bench workloads.json --json rows.json").contains("TFLOP/s"));
+    let report: Value =
+        serde_json::from_slice(&fs::read(place.path("rows.json")).unwrap()).unwrap();
+    let flops = [0, 6, 7, 9].map(|row| report["rows"][row]["flops"].as_u64().unwrap());
+    assert_eq!(
+        flops,
+        [2 * 70 * 40 * 64, 4 * 70 * 40 * 64, 2 * 2 * 20 * 7 * 6 * 8 * 3 * 2, 2 * 2 * 50 * 32 * 50]
+    );
+    let asked = |numbers: &str| {
+        fs::write(place.path("numbers"), numbers).unwrap();
+        let mut command = place.command("bench workloads.json --turns");
+        command.stdin(fs::File::open(place.path("numbers")).unwrap());
+        command
+    };
+    let answers = String::from_utf8(asked("0\n0\n3\n").output().unwrap().stdout).unwrap();
+    assert_eq!(answers.lines().filter(|line| line.parse::<f64>().unwrap() > 0.0).count(), 3);
+    assert_fails(&mut asked("11\n"), &["11", "number"]);
+}
+
+#[test]
+fn run_multiplies_matrices() {
+    let place = Place::new();
+    place.succeeds("run transpose @c_order --out turned.npy");
+    for line in ["mm @c_order turned.npy", "linear @c_order @fortran"] {
+        place.gives(
+            &format!("{line} --dtype f32"),
+            "<f4",
+            &[3, 3],
+            [54, -2, -58, -2, 6, 14, -58, 14, 86],
+        );
+    }
+    place.fails("run mm @c_order @c_order --out out.npy", &["mm", "3", "4"]);
+    place.fails("run conv2d @c_order @c_order --out out.npy", &["[n, c, h, w]"]);
+}
+
 #[test]
 fn ptx_of_every_operator_assembles_for_every_target() {
     let (place, ptxas) = (Place::new(), std::env::var_os("NINETOOTH_TEST_PTXAS"));
@@ -273,9 +329,11 @@ fn ptx_of_every_operator_assembles_for_every_target() {
     assert!(names.len() > 60);
     for name in names {
         let dtype = if name.starts_with("bit") { "i32" } else { "bf16" };
+        let shape =
+            PRODUCTS.iter().find(|(own, _)| *own == name).map_or("4,100,8,128", |(_, shape)| shape);
         for arch in ["sm_70", "sm_80", "sm_90a", "sm_120"] {
             let module = place
-                .succeeds(&format!("ptx {name} --dtype {dtype} --shape 4,100,8,128 --arch {arch}"));
+                .succeeds(&format!("ptx {name} --dtype {dtype} --shape {shape} --arch {arch}"));
             assert_eq!(module.matches(&format!(".target {arch}\n")).count(), 1);
             fs::write(place.path("module.ptx"), module).unwrap();
             let assemble = |ptxas| {

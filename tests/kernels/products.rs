@@ -2,6 +2,7 @@
 
 use ninetooth::prelude::*;
 use ninetooth::{ErrorKind, Result};
+use rand::RngExt;
 
 use crate::support::*;
 
@@ -330,4 +331,31 @@ fn configs_and_shapes_that_make_no_sense_are_refused() {
         &["[16, 8] by one of [16, 8]", "products.rs"],
     );
     assert_refused(crooked(&a, &mut c, true), ErrorKind::Shape, &["two dimensions", "[128]"]);
+}
+
+/// Any config that can be pinned, the hopeless ones too, on any shape and layout.
+#[test]
+fn random_products_are_right_or_refused() {
+    for seed in 0..cases(10) as u64 {
+        let mut generator = generator(seed);
+        let mut pick = |values: &[usize]| values[generator.random_range(0..values.len())];
+        let size = [(); 3].map(|()| pick(&[0, 16, 48, 64, 128]) + pick(&[0, 1, 2, 8, 16, 24]));
+        let lies =
+            [(); 3].map(|()| [Lie::Rows, Lie::Columns, Lie::Askew][pick(&[0, 0, 0, 1, 1, 2])]);
+        let [bm, bn, bk] =
+            [&[16, 32, 64, 64, 128, 256][..], &[16, 32, 64, 128, 256, 512], &[16, 32, 64, 128]]
+                .map(&mut pick);
+        let pinned =
+            [[bm, bn, bk, pick(&[1, 2, 4, 4, 8, 8, 16]), pick(&[1, 2, 2, 3, 5]), pick(&[1, 2])]];
+        let check =
+            [check::<f16, f32>, check::<bf16, bf16>, check::<F8E4M3, f16>, check::<f32, f32>]
+                [pick(&[0, 0, 1, 1, 2, 3])];
+        let target = ["sm_90a", "sm_80", "sm_120", "sm_75"][pick(&[0, 0, 0, 0, 1, 1, 2, 3])];
+        on_devices(&[target], |device| {
+            match check(device, size.map(|size| size.max(1)), lies, only(&pinned)) {
+                Err(error) if error.kind() == ErrorKind::Config => Ok(()),
+                outcome => outcome,
+            }
+        });
+    }
 }

@@ -49,7 +49,8 @@ pub fn on_each_target(test: impl Fn(&Device) -> Result<()>) {
     on_devices(&["sm_70", "sm_80", "sm_90a"], test);
 }
 
-fn on_devices(targets: &[&str], test: impl Fn(&Device) -> Result<()>) {
+/// On the hardware and, where that is the CPU, on the simulator for each of some targets.
+pub fn on_devices(targets: &[&str], test: impl Fn(&Device) -> Result<()>) {
     let simulated =
         targets.iter().filter(|_| !on_gpu()).map(|&arch| (simulated_device(arch).unwrap(), arch));
     for (device, arch) in [(hardware(), "")].into_iter().chain(simulated) {

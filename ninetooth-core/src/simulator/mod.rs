@@ -8,6 +8,8 @@
 mod arithmetic;
 mod matrix;
 mod memory;
+#[cfg(test)]
+mod sabotage;
 mod shared;
 #[cfg(test)]
 mod tests;

@@ -125,14 +125,16 @@ impl Model {
         let steps = match op {
             Op::Constant(_) | Op::Scalar(_) | Op::Remap(..) => return moved,
             Op::Scan { .. } | Op::Sort { .. } => elements.log2(),
-            // Only the CPU's products are counted here. They pack their factors, then make the sum.
+            // Only the CPU's products are counted here. All but the flattest pack their factors.
             Op::Dot { operands: [a, ..], .. } => {
                 let (depth, sides) = (
                     function.ty(*a).extents()[1] as f64,
                     tile.extents().iter().sum::<usize>() as f64,
                 );
+                let packed =
+                    if tile.extents()[0] > 4 { sides * depth } else { elements * depth / 4.0 };
                 self.multiplying +=
-                    runs * (0.3 + 4e-4 * (sides * depth + elements) + 3e-5 * elements * depth);
+                    runs * (0.3 + 4e-4 * (packed + elements) + 3e-5 * elements * depth);
                 1.0
             }
             _ => 1.0,

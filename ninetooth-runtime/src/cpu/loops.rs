@@ -43,7 +43,7 @@ pub fn instruction_set() -> InstructionSet {
 }
 
 #[inline(always)]
-fn vectorised(body: impl FnOnce()) {
+pub fn vectorised(body: impl FnOnce()) {
     #[cfg(target_arch = "x86_64")]
     {
         #[target_feature(enable = "avx2,fma")]

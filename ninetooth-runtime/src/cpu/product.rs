@@ -7,6 +7,11 @@ use ninetooth_core::symbolic::{Expr, Symbol, Var};
 use ninetooth_core::tile::{Access, Op, Value};
 use rustc_hash::FxHashSet;
 
+use super::loops::vectorised;
+
+/// Up to this many rows, packing the right factor would take longer than multiplying it.
+const FEW_ROWS: usize = 4;
+
 pub struct Product {
     /// Of the factors and the sum alike: 32 or 64 bits.
     pub dtype: DType,
@@ -36,6 +41,9 @@ type Gemm<T> = unsafe fn(
 impl Product {
     pub fn add_to(&self, sum: &mut [u64], factors: [&[u64]; 2]) {
         match self.dtype {
+            DType::F32 if self.extents[0] <= FEW_ROWS && self.transposed == [false, true] => {
+                self.line_by_line(sum, factors)
+            }
             DType::F32 => self.floats(matrixmultiply::sgemm, sum, factors),
             DType::F64 => self.floats(matrixmultiply::dgemm, sum, factors),
             DType::I32 | DType::U32 => {
@@ -61,6 +69,29 @@ impl Product {
         unsafe {
             gemm(m, k, n, one, a, a_row, a_column, b, b_row, b_column, one, sum, n as isize, 1)
         };
+    }
+
+    /// For factors that both run along the depth.
+    fn line_by_line(&self, sum: &mut [u64], factors: [&[u64]; 2]) {
+        let ([m, k, n], [a, b]) = (self.extents, factors.map(cast_slice::<u64, f32>));
+        let sums = cast_slice_mut::<u64, f32>(sum).chunks_mut(n).take(m);
+        vectorised(
+            #[inline(always)]
+            || {
+                for (sums, (row, row_rest)) in sums.zip(a.chunks(k).map(<[f32]>::as_chunks::<16>)) {
+                    for (sum, (column, rest)) in
+                        sums.iter_mut().zip(b.chunks(k).map(<[f32]>::as_chunks::<16>))
+                    {
+                        let mut lanes = [0.0; 16];
+                        for (a, b) in row.iter().zip(column) {
+                            (0..16).for_each(|lane| lanes[lane] += a[lane] * b[lane]);
+                        }
+                        *sum += lanes.iter().sum::<f32>()
+                            + row_rest.iter().zip(rest).map(|(a, b)| a * b).sum::<f32>();
+                    }
+                }
+            },
+        );
     }
 
     fn integers<T: Pod>(&self, sum: &mut [u64], factors: [&[u64]; 2], add: impl Fn(T, T, T) -> T) {

@@ -320,7 +320,8 @@ impl Builder<'_> {
                 strides: (0..own.len()).map(stride).collect(),
             }
         });
-        Walk { named: named.collect(), extents, position, guards }
+        let named = named.collect();
+        Walk::new(extents, position, guards, named)
     }
 
     fn slot(&mut self, ty: TileType) -> Slot {

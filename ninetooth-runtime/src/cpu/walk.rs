@@ -5,15 +5,18 @@ use std::ops::Range;
 use ninetooth_core::Result;
 use ninetooth_core::limits::RANK;
 use ninetooth_core::symbolic::{Expr, Run, Var};
+use smallvec::SmallVec;
 
 use super::buffer::Buffer;
 
 pub struct Walk {
-    pub extents: Vec<usize>,
-    pub position: Expr,
-    pub guards: Vec<Expr>,
+    extents: Vec<usize>,
+    position: Expr,
+    guards: Vec<Expr>,
     /// The tiles that the maps name.
-    pub named: Vec<Named>,
+    named: Vec<Named>,
+    /// Whether it is a matrix whose maps are all linear in its lanes, and so are followed just once.
+    planar: bool,
 }
 
 pub struct Named {
@@ -62,6 +65,18 @@ impl Piece {
 }
 
 impl Walk {
+    pub fn new(extents: Vec<usize>, position: Expr, guards: Vec<Expr>, named: Vec<Named>) -> Walk {
+        let is_linear = |expr: &Expr| {
+            let slope = |axis| expr.linear_in(Var::Lane(axis)).map(|(slope, _)| slope);
+            slope(0).is_some_and(|slope| !slope.mentions(|var| var == Var::Lane(1)))
+                && slope(1).is_some()
+        };
+        let planar = matches!(extents[..], [rows, columns] if rows > 2 && columns > 1)
+            && named.iter().all(|own| own.strides.iter().all(|&stride| stride == 0))
+            && guards.iter().chain([&position]).all(is_linear);
+        Walk { extents, position, guards, named, planar }
+    }
+
     /// Whether its pieces are the same in every program of every launch.
     pub fn is_fixed(&self) -> bool {
         self.guards
@@ -78,20 +93,30 @@ impl Walk {
         let axis = self.extents.iter().rposition(|&extent| extent > 1).unwrap_or(0);
         let (width, total) = (*self.extents.get(axis).unwrap_or(&1), self.extents.iter().product());
         let (mut lane, mut at) = (0, [0; RANK]);
+        let maps = self.guards.iter().chain([&self.position]).filter(|_| self.planar);
+        let planes: SmallVec<[_; 8]> = maps
+            .map(|map| [0, 1].map(|axis| map.run(&|var| self.run_of(var, context, &at, axis))))
+            .collect();
         while lane < total {
-            let run_of = |var| match var {
-                Var::Lane(own) => Run { slope: (own == axis).into(), ..Run::flat(at[own] as i64) },
-                _ => self.run_of(var, context, &at, axis),
+            let run = |index: usize, map: &Expr| match planes.get(index) {
+                Some([down, across]) => {
+                    let moved = down
+                        .slope
+                        .wrapping_mul(at[0] as i64)
+                        .wrapping_add(across.slope.wrapping_mul(at[1] as i64));
+                    Run { value: across.value.wrapping_add(moved), ..*across }
+                }
+                None => map.run(&|var| self.run_of(var, context, &at, axis)),
             };
             let (mut length, mut exists) = ((width - at[axis]) as i64, true);
-            for guard in &self.guards {
-                let run = guard.run(&run_of);
+            for (index, guard) in self.guards.iter().enumerate() {
+                let run = run(index, guard);
                 (length, exists) = (length.min(run.same_sign()), run.value >= 0);
                 if !exists {
                     break;
                 }
             }
-            let run = if exists { self.position.run(&run_of) } else { Run::flat(0) };
+            let run = if exists { run(self.guards.len(), &self.position) } else { Run::flat(0) };
             let length = length.min(run.length) as usize;
             visit(Piece { lane, length, start: run.value, slope: run.slope, exists })?;
             lane += length;
@@ -116,6 +141,7 @@ impl Walk {
                     Run::flat(value as i64)
                 }
             }
+            (Var::Lane(own), _) => Run { slope: (own == axis).into(), ..Run::flat(at[own] as i64) },
             (Var::Argument(index), _) => Run::flat(context.arguments[index] as i64),
             (Var::Program(axis), _) => Run::flat(context.program[axis]),
             (Var::Counter(counter), _) => Run::flat(context.counters[counter]),

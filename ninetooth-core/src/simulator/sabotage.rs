@@ -1,0 +1,101 @@
+//! A pipelined product must fail in the simulator once any of its synchronisation is taken away.
+
+use super::{GlobalMemory, simulate};
+use crate::language::parameters::{exactly, named_size, tensor};
+use crate::language::{View, ViewMut, apply, dot, for_each, range, zeros};
+use crate::lower::lower;
+use crate::passes::{IndexWidth, specialise};
+use crate::schedule::Mapping;
+use crate::space::Binding;
+use crate::thread::*;
+use crate::trace::{Argument, trace};
+use crate::{Arch, Result, Target};
+
+/// Multiplies `[384, 64]` by `[64, 16]`, with tensors of this alignment, after changing the instructions.
+fn run(arch: &str, alignment: usize, change: impl Fn(&mut Vec<Instruction>)) -> Result<()> {
+    let body = || {
+        let shape = |names: [&str; 2]| names.map(|name| exactly(named_size(name, false)));
+        let (a, b): (View<half::f16>, View<half::f16>) =
+            (tensor(0, "a", &shape(["m", "k"])), tensor(1, "b", &shape(["k", "n"])));
+        let c: ViewMut<f32> = tensor(2, "c", &shape(["m", "n"]));
+        apply((a.tile((64, 16)).tile((1, ..)), c.tile((64, 16)).tile((1, ..))), |a, c| {
+            let turn = |i, sum| sum + dot(a.at((0, i)).load(), b.tile((16, 16)).at((i, 0)).load());
+            c.at((0, 0)).store(for_each(range(0, a.size(1)), zeros::<f32>((64, 16)), turn));
+        });
+    };
+    let (trace, arch) = (trace("product", vec![Some(2); 3], &body)?, arch.parse::<Arch>()?);
+    let shapes = [[384, 64], [64, 16], [384, 16]];
+    let strides = shapes.map(|shape| [shape[1], 1]);
+    let binding = Binding::new(
+        &trace,
+        &[0, 1, 2].map(|own| Argument::Tensor {
+            shape: &shapes[own],
+            strides: &strides[own],
+            alignment,
+        }),
+    )?;
+    let program = specialise(&trace, &binding.facts, &[])[0].legalised(Target::Gpu(arch));
+    let mut kernel = lower(
+        &program,
+        arch,
+        Mapping { warps: 4, stages: 2, cluster: 2 },
+        IndexWidth::Narrow,
+        arch.shared_limit(),
+    )?;
+    change(&mut kernel.instructions);
+    let (mut global, arguments) = (GlobalMemory::default(), binding.facts.reduce(&binding.values));
+    let mut word = |parameter: &Parameter| {
+        let bytes = vec![0; 384 * 64 * 2];
+        let address = global.allocate(bytes.len());
+        global.upload(address, &bytes).map(|()| parameter.value(&arguments).unwrap_or(address))
+    };
+    let words = kernel.parameters.iter().map(&mut word).collect::<Result<Vec<_>>>()?;
+    simulate(&kernel, 6, &words, &mut global)
+}
+
+#[track_caller]
+fn assert_needed(arch: &str, alignment: usize, is_gone: impl Fn(Opcode) -> bool, fault: &str) {
+    let message =
+        run(arch, alignment, |all| all.retain(|own| !is_gone(own.opcode))).unwrap_err().to_string();
+    assert!(message.contains(fault), "{message}");
+}
+
+#[test]
+fn every_wait_fence_and_arrival_is_needed() {
+    use Transfer::*;
+    for (arch, alignment) in [("sm_90a", 16), ("sm_90a", 8), ("sm_80", 16)] {
+        assert_eq!(run(arch, alignment, |_| {}), Ok(()));
+    }
+    for (alignment, gone, fault) in [
+        (16, Init, "no barrier"),
+        (16, Expect, "deadlock"),
+        (16, ArriveInCluster, "deadlock"),
+        (16, LoadBox { multicast: true }, "deadlock"),
+        (16, ProxyFence, "proxy fence"),
+        (16, WaitForStores(0), "ends before"),
+        (8, ExpectCopies, "races"),
+        (8, ProxyFence, "proxy fence"),
+    ] {
+        assert_needed("sm_90a", alignment, |own| own == Opcode::Transfer(gone), fault);
+    }
+    for (gone, fault) in [
+        (Matrix::Fence, "wgmma.fence"),
+        (Matrix::Wait(1), "races"),
+        (Matrix::Wait(0), "before it is written"),
+    ] {
+        assert_needed("sm_90a", 16, |own| own == Opcode::Matrix(gone), fault);
+    }
+    assert_needed("sm_80", 16, |own| own == Opcode::WarpBarrier, "races");
+}
+
+#[test]
+fn a_wait_for_the_wrong_phase_fails() {
+    let stuck = |all: &mut Vec<Instruction>| {
+        let tests = all
+            .iter_mut()
+            .filter(|own| matches!(own.opcode, Opcode::Transfer(Transfer::Test { .. })));
+        tests.last().into_iter().for_each(|consumers| consumers.sources[1] = ZERO);
+    };
+    let message = run("sm_90a", 16, stuck).unwrap_err().to_string();
+    assert!(message.contains("races") || message.contains("deadlock"), "{message}");
+}
