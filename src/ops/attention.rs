@@ -65,7 +65,9 @@ pub fn attend<T: Float>(
         sum = sum * decay + dot(weights.to::<T>(), v.at(j).load().or(0.0));
         maximum = larger;
     }
-    (sum * select(total == 0.0, 0.0, total.recip()), maximum + total.log2())
+    // A division would make the kernel slow to compile.
+    let root = select(total == 0.0, 0.0, total.rsqrt());
+    (sum * (root * root), maximum + total.log2())
 }
 
 /// `softmax(scale q k^T + mask) v`, over `[batch, heads, seq, dim]`.

@@ -65,7 +65,9 @@ impl<'a> Lowering<'a> {
         let piece = Rc::new(Panels::new(Points::new(extents), inner, size));
         let boxes = Rc::new(Boxes::of(self.program, access, &piece)?);
         let ahead = boxes.dimensions.iter().all(|own| own.start.is_non_negative());
-        ahead.then_some(Outlet { statement, layout, piece, boxes, buffers: 0, start })
+        // The copy engine writes 16 bytes at a time, so a row may not end within those.
+        let whole = (&boxes.dimensions[0].size * size as i64).is_multiple_of(16);
+        (ahead && whole).then_some(Outlet { statement, layout, piece, boxes, buffers: 0, start })
     }
 
     pub(super) fn outlet(&self, statement: &Statement) -> Option<Outlet<'a>> {

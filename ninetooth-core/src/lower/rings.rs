@@ -98,10 +98,16 @@ impl<'a> Lowering<'a> {
             );
         let barrier = emitter.offset(full, if self.team.produces { BARRIER } else { 0 });
         let (again, ended) = (emitter.label(), emitter.register(Class::Predicate));
-        let test = Opcode::Transfer(Transfer::Test { patient: self.arch.capability >= 90 });
+        let patient = self.arch.capability >= 90;
+        let test = Opcode::Transfer(Transfer::Test { patient });
         emitter.mark(Opcode::Label(again));
         emitter.emit(TRUE, test, Type::Predicate, &[ended], &[barrier, parity.into()]);
-        emitter.branch_unless(ended.into(), again);
+        let waits = emitter.not(ended.into());
+        // Producers are usually ahead, and would spin on the consumers' time.
+        if self.team.produces && !patient {
+            emitter.transfer(waits, Transfer::Nap, &[]);
+        }
+        emitter.branch_if(waits, again);
 
         let following = emitter.offset(index, 1);
         let wraps = emitter.compare(Comparison::Equal, WORD, following, Immediate(depth as u64));

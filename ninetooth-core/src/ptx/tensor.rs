@@ -72,6 +72,7 @@ pub fn transfer(transfer: Transfer, result: &str, sources: &[String]) -> String 
             let name = if patient { "try_wait" } else { "test_wait" };
             format!("mbarrier.{name}.parity.shared.b64 {result}, [{a}], {b}")
         }
+        Nap => "nanosleep.u32 20".into(),
         Elect => format!("elect.sync _|{result}, -1"),
         Copy(bytes) => {
             let cache = if bytes == 16 { "cg" } else { "ca" };

@@ -14,10 +14,10 @@ use crate::{Arch, Result, Target};
 /// Multiplies `[384, 64]` by `[64, 16]`, with tensors of this alignment, after changing the instructions.
 fn run(arch: &str, alignment: usize, change: impl Fn(&mut Vec<Instruction>)) -> Result<()> {
     let body = || {
-        let shape = |names: [&str; 2]| names.map(|name| exactly(named_size(name, false)));
+        let [m, n, k] = ["m", "n", "k"].map(|name| named_size(name, false));
         let (a, b): (View<half::f16>, View<half::f16>) =
-            (tensor(0, "a", &shape(["m", "k"])), tensor(1, "b", &shape(["k", "n"])));
-        let c: ViewMut<f32> = tensor(2, "c", &shape(["m", "n"]));
+            (tensor(0, "a", &[m, k].map(exactly)), tensor(1, "b", &[k, n].map(exactly)));
+        let c: ViewMut<f32> = tensor(2, "c", &[m, n].map(exactly));
         apply((a.tile((64, 16)).tile((1, ..)), c.tile((64, 16)).tile((1, ..))), |a, c| {
             let turn = |i, sum| sum + dot(a.at((0, i)).load(), b.tile((16, 16)).at((i, 0)).load());
             c.at((0, 0)).store(for_each(range(0, a.size(1)), zeros::<f32>((64, 16)), turn));

@@ -202,6 +202,13 @@ impl Cluster<'_> {
             "a stored box starts before its tensor"
         );
         let (size, elements) = self.box_of(inputs[0], inputs[1], &inputs[2..])?;
+        let map = &self.kernel.maps[(inputs[1] - MAPS) as usize];
+        let whole = (self.parameters[map.sizes[0]] * size as u64).is_multiple_of(16);
+        ensure!(
+            whole,
+            Internal,
+            "a stored box would spill over the end of a row, to the next 16 bytes"
+        );
         let groups = &mut self.warps[warp].transfers.groups;
         groups[0] = groups[1] + 1;
         let by =

@@ -129,7 +129,7 @@ impl<'a> Model<'a> {
         let split = schedule.register_split(mapping.warps);
         let budget =
             split.map_or(512 / all_warps.div_ceil(4), |[_, consumer]| consumer).min(255) as f64;
-        let spills = (own.registers / budget).max(1.0).powi(4);
+        let spills = (own.registers / budget).max(1.0).powi(10);
         // Stores that wait for memory, where no buffer is left for the copy engine.
         let outlet = (limit - shared).min(8192 * mapping.warps) / (2048 * mapping.warps);
         let by_registers = if split.is_some() {

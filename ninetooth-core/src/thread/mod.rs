@@ -211,6 +211,28 @@ pub enum AtomicKind {
 pub const TRUE: Operand = Operand::Immediate(1);
 pub const ZERO: Operand = Operand::Immediate(0);
 
+impl Kernel {
+    /// Whether it has both asynchronous products and instructions that ptxas makes calls of.
+    pub fn calls_beside_products(&self) -> bool {
+        let calls = |own: &Instruction| match own.opcode {
+            Opcode::Div | Opcode::Rem | Opcode::Sqrt => own.ty.is_float() || own.ty.bits() == 64,
+            Opcode::RsqrtApprox => own.ty == Type::F64,
+            _ => false,
+        };
+        self.has(|opcode| opcode == Opcode::Matrix(Matrix::Commit))
+            && self.instructions.iter().any(calls)
+    }
+
+    /// Whether its consumers take registers from its producers.
+    pub fn trades_registers(&self) -> bool {
+        self.has(|opcode| matches!(opcode, Opcode::Transfer(Transfer::TakeRegisters(_))))
+    }
+
+    fn has(&self, test: impl Fn(Opcode) -> bool) -> bool {
+        self.instructions.iter().any(|instruction| test(instruction.opcode))
+    }
+}
+
 impl From<Register> for Operand {
     fn from(register: Register) -> Operand {
         Operand::Register(register)

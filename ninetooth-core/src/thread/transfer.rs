@@ -20,6 +20,8 @@ pub enum Transfer {
     Test {
         patient: bool,
     },
+    /// Leaves the scheduler to other warps for a moment.
+    Nap,
     /// True in one lane of the warp, and always the same one.
     Elect,
     /// `cp.async` of so many bytes: to, from, and how many to read. The rest become 0.

@@ -10,7 +10,7 @@ use ninetooth_core::{Error, Hash, Result};
 
 use super::function::Function;
 use super::{Cuda, Stream, check};
-use crate::backend::{Build, Built, Stage};
+use crate::backend::{Build, Built, Executable, Stage};
 
 pub struct Module {
     pub stream: Stream,
@@ -26,28 +26,59 @@ pub fn build(cuda: &Cuda, build: &Build<'_>) -> Result<Built> {
     let (kernels, ptx) = build.for_gpu(cuda.arch, cuda.description.shared_limit)?;
     let key = Hash::of(&[&ptx.text, &cuda.description.identity]);
     cuda.stream.enter()?;
-    let known =
-        build.cache.read_cubin(key).and_then(|cubin| Module::load(&cuda.stream, &cubin).ok());
+    let load = |image: &[u8]| -> Result<Vec<Function>> {
+        let (module, entries) =
+            (Module::load(&cuda.stream, image)?, kernels.iter().zip(&ptx.entries));
+        entries.map(|(kernel, entry)| Function::new(cuda, &module, entry, kernel)).collect()
+    };
+    let known = build.cache.read_cubin(key).and_then(|image| load(&image).ok());
     let cached = known.is_some();
-    let module = known.map_or_else(
+    let functions = known.map_or_else(
         || {
-            let cubin = compile(&ptx.text)?;
-            Module::load(&cuda.stream, &cubin).inspect(|_| build.cache.write_cubin(key, &cubin))
+            let (image, functions) = compile(&kernels, &ptx.text, load)?;
+            build.cache.write_cubin(key, &image);
+            Ok(functions)
         },
         Ok,
     )?;
-    let stage = |(kernel, entry): (Kernel, &String)| {
-        let executable = Arc::new(Function::new(cuda, &module, entry, &kernel)?);
-        Ok(Stage { parameters: kernel.parameters, executable })
+    let stage = |(kernel, function): (Kernel, Function)| Stage {
+        parameters: kernel.parameters,
+        executable: Arc::new(function),
     };
-    let stages = kernels.into_iter().zip(&ptx.entries).map(stage).collect::<Result<_>>()?;
-    Ok(Built { stages, ptx: Some(ptx.text), cached })
+    Ok(Built {
+        stages: kernels.into_iter().zip(functions).map(stage).collect(),
+        ptx: Some(ptx.text),
+        cached,
+    })
 }
 
-/// Through the linker, which unlike `cuModuleLoadData` runs on many threads at once and gives the
-/// cubin back.
-fn compile(ptx: &str) -> Result<Vec<u8>> {
-    let (mut text, mut log) = ([ptx.as_bytes(), b"\0"].concat(), vec![0u8; 4096]);
+/// What to load the module from next time, and its functions.
+///
+/// The linker runs on many threads at once and gives the cubin back, and `cuModuleLoadData` does
+/// neither. But the linker's code is relocatable: it ignores `setmaxnreg`, and where a kernel calls
+/// anything, it waits for each `wgmma` in turn. A module that suffers from that is loaded as PTX.
+fn compile(
+    kernels: &[Kernel],
+    ptx: &str,
+    load: impl Fn(&[u8]) -> Result<Vec<Function>>,
+) -> Result<(Vec<u8>, Vec<Function>)> {
+    let text = [ptx.as_bytes(), b"\0"].concat();
+    if !kernels.iter().any(Kernel::calls_beside_products) {
+        let cubin = link(text.clone())?;
+        let functions = load(&cubin)?;
+        if !kernels
+            .iter()
+            .zip(&functions)
+            .any(|(kernel, function)| kernel.trades_registers() && function.spills())
+        {
+            return Ok((cubin, functions));
+        }
+    }
+    load(&text).map(|functions| (text, functions))
+}
+
+fn link(mut text: Vec<u8>) -> Result<Vec<u8>> {
+    let mut log = vec![0u8; 4096];
     let mut options =
         [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values =
@@ -83,11 +114,11 @@ fn compile(ptx: &str) -> Result<Vec<u8>> {
 }
 
 impl Module {
-    fn load(stream: &Stream, cubin: &[u8]) -> Result<Arc<Module>> {
+    fn load(stream: &Stream, image: &[u8]) -> Result<Arc<Module>> {
         let mut handle = ptr::null_mut();
-        // SAFETY: the bytes are a whole cubin: the driver made them, and a checksum has kept them.
+        // SAFETY: the bytes are a whole cubin or PTX that ends in a NUL, and a checksum has kept them.
         check("loading a kernel", unsafe {
-            sys::cuModuleLoadData(&mut handle, cubin.as_ptr().cast())
+            sys::cuModuleLoadData(&mut handle, image.as_ptr().cast())
         })?;
         Ok(Arc::new(Module { stream: stream.clone(), handle }))
     }
