@@ -5,7 +5,7 @@
 pub use ninetooth_core::language::{Evaluation, evaluate};
 
 use crate::traits::Sizes;
-use crate::{Element, Shape, Sym, View, Windows, block_size, block_size_in};
+use crate::{Element, Shape, Sym, View, ViewMut, Windows, block_size, block_size_in};
 
 /// For element-wise kernels: each program gets `"block"` elements, in row-major order.
 #[track_caller]
@@ -76,12 +76,12 @@ pub fn matrix_product<T: Element, U: Element, V: Element, A, B, C>(
 /// For attention over `[batch, heads, seq, dim]`, with a program for each `"bm"` queries of a head. It
 /// gets the keys and values of its head, or of its group of heads, as levels of `"bn"` rows.
 #[track_caller]
-pub fn attention_blocks<T: Element, U: Element, A, B>(
-    q: View<T, A>,
-    k: View<T, A>,
-    v: View<T, A>,
-    out: View<U, B>,
-) -> (View<T, A>, View<T, A>, View<T, A>, View<U, B>) {
+pub fn attention_blocks<T: Element, U: Element>(
+    q: View<T>,
+    k: View<T>,
+    v: View<T>,
+    out: ViewMut<U>,
+) -> (View<T>, View<T>, View<T>, ViewMut<U>) {
     let (bm, bn) = (block_size_in("bm", 16..=256), block_size_in("bn", 16..=256));
     let (group, out) = (q.size(1) / k.size(1).max(1), matrices(out, (bm, head_width(out.size(3)))));
     let [k, v] = [k, v].map(|x| {

@@ -18,7 +18,8 @@ pub use ninetooth_core::space::Config;
 pub use ninetooth_core::{Error, ErrorKind, Result};
 pub use ninetooth_macros::{application, kernel, require};
 pub use ninetooth_runtime::{
-    Call, Closure, Constexpr, Counters, Device, DeviceBuilder, Graph, Kernel, Tensor, Tune,
+    Cache, Call, Closure, Constexpr, Counters, Device, DeviceBuilder, Graph, Kernel, Tensor, Tune,
+    Tuned, Usage,
 };
 
 /// All that a kernel and its caller usually need.

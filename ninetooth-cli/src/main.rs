@@ -3,11 +3,12 @@
 mod arrange;
 mod array;
 mod bench;
+mod cache;
 mod files;
+mod info;
 mod npy;
 mod operators;
 mod ptx;
-
 mod run;
 mod settings;
 
@@ -32,6 +33,11 @@ enum Command {
     Arrange(arrange::Options),
     /// Run an operator on .npy files
     Run(run::Options),
+    /// Show the devices, their drivers and probe results, and the cache folder
+    Info,
+    /// List, clear, export or import what has been tuned
+    #[command(subcommand)]
+    Cache(cache::Action),
 }
 
 fn main() -> ExitCode {
@@ -47,6 +53,8 @@ fn main() -> ExitCode {
         Command::Ptx(options) => ptx::main(&options, out),
         Command::Arrange(options) => arrange::main(&options, out),
         Command::Run(options) => run::main(&options, out),
+        Command::Info => info::main(out),
+        Command::Cache(action) => cache::main(&action, out),
     };
     match outcome {
         Err(error)

@@ -57,7 +57,9 @@ pub trait Backend: Send + Sync {
 
 pub struct Description {
     pub name: String,
-    /// The model and driver: all that timings and machine code depend on.
+    /// The hardware and the target.
+    pub model: String,
+    /// Those and the driver: all that timings and machine code depend on.
     pub identity: String,
     pub target: Target,
     pub processors: usize,
@@ -133,7 +135,15 @@ impl Description {
     pub fn imagined(kind: &str, arch: Arch) -> Description {
         let (name, target) = (format!("{kind} {arch}"), Target::Gpu(arch));
         let (identity, shared_limit) = (name.clone(), arch.shared_limit());
-        Description { name, identity, target, processors: 132, shared_limit, real: false }
+        Description {
+            model: name.clone(),
+            name,
+            identity,
+            target,
+            processors: 132,
+            shared_limit,
+            real: false,
+        }
     }
 }
 

@@ -94,11 +94,7 @@ impl Device {
     }
 
     fn new(backend: Box<dyn Backend>, settings: Settings) -> Device {
-        let cache = if backend.description().real {
-            Cache::new(settings.cache_dir.clone())
-        } else {
-            Cache::none()
-        };
+        let cache = if backend.description().real { Cache::new(&settings) } else { Cache::none() };
         Device(Arc::new(Inner {
             memos: Memos::default(),
             backend,
@@ -111,6 +107,16 @@ impl Device {
     /// The GPU's model, or the CPU and its number of threads.
     pub fn name(&self) -> &str {
         &self.0.backend.description().name
+    }
+
+    /// All that its timings and machine code depend on: the model, the target and the driver.
+    pub fn identity(&self) -> &str {
+        &self.0.backend.description().identity
+    }
+
+    /// Where it keeps what it has probed, compiled and tuned.
+    pub fn cache(&self) -> &Cache {
+        &self.0.cache
     }
 
     /// Whether this is the CPU.

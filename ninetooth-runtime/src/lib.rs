@@ -16,6 +16,7 @@ mod tensor;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use cache::{Cache, Tuned, Usage};
 pub use device::{Counters, Device};
 pub use graph::Graph;
 pub use launch::{Argument, Body, Call, Closure, Constexpr, Kernel, Parameter, Parameters};

@@ -28,6 +28,7 @@ pub enum Tune {
 pub struct DeviceBuilder {
     device: Option<String>,
     cache_dir: Option<PathBuf>,
+    cache_mib: Option<u64>,
     tune: Option<Tune>,
     dump_dir: Option<PathBuf>,
     arch: Option<String>,
@@ -48,6 +49,8 @@ pub struct Settings {
     pub choice: Choice,
     /// `None` where the user has no cache folder.
     pub cache_dir: Option<PathBuf>,
+    /// In bytes.
+    pub cache_limit: u64,
     pub tune: Tune,
     pub dump_dir: Option<PathBuf>,
     pub arch: Option<Arch>,
@@ -64,6 +67,11 @@ impl DeviceBuilder {
     /// The cache's folder, as `NINETOOTH_CACHE_DIR`.
     pub fn cache_dir(self, path: impl Into<PathBuf>) -> Self {
         Self { cache_dir: Some(path.into()), ..self }
+    }
+
+    /// The size that the cache is kept within, as `NINETOOTH_CACHE_MIB`: by default 1,024 MiB.
+    pub fn cache_mib(self, mebibytes: u64) -> Self {
+        Self { cache_mib: Some(mebibytes), ..self }
     }
 
     /// How configs are chosen, as `NINETOOTH_TUNE`.
@@ -116,6 +124,12 @@ impl DeviceBuilder {
             choice: setting(self.device, "NINETOOTH_DEVICE", parse_choice)?.unwrap_or(Choice::Best),
             cache_dir: path(self.cache_dir, "NINETOOTH_CACHE_DIR")
                 .or_else(|| Some(dirs::cache_dir()?.join("ninetooth"))),
+            cache_limit: setting(
+                self.cache_mib.map(|size| size.to_string()),
+                "NINETOOTH_CACHE_MIB",
+                parse_size,
+            )?
+            .unwrap_or(1 << 30),
             tune: tune.unwrap_or_default(),
             dump_dir: path(self.dump_dir, "NINETOOTH_DUMP"),
             arch: setting(self.arch, "NINETOOTH_ARCH", str::parse)?,
@@ -148,6 +162,13 @@ fn parse_choice(name: &str) -> Result<Choice> {
             .map(Choice::Cuda)
             .ok_or_else(|| error!(Setting, "the device {name:?} is not cpu, cuda or cuda:N")),
     }
+}
+
+/// From MiB to bytes.
+fn parse_size(text: &str) -> Result<u64> {
+    let size = text.parse::<u64>().ok().filter(|&size| size > 0);
+    size.map(|size| size.saturating_mul(1 << 20))
+        .ok_or_else(|| error!(Setting, "the cache's size {text:?} is not a positive number of MiB"))
 }
 
 fn parse_tune(name: &str) -> Result<Tune> {

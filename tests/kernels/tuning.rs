@@ -57,6 +57,25 @@ fn a_second_device_compiles_and_tunes_nothing() -> Result<()> {
 }
 
 #[test]
+fn devices_that_share_a_cache_tune_once_between_them() {
+    let folder = tempdir().unwrap();
+    let devices = [(); 4].map(|()| open(folder.path(), Tune::On));
+    std::thread::scope(|scope| {
+        devices.iter().for_each(|device| drop(scope.spawn(|| activate(device, 100).unwrap())))
+    });
+    assert_eq!(devices.iter().map(|device| device.counters().tuned).sum::<u64>(), 1);
+}
+
+#[test]
+fn a_config_that_raced_nothing_is_not_stored() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let device = builder().cache_dir(folder.path()).tune(Tune::On).max_configs(1).build()?;
+    activate(&device, 100)?;
+    assert_eq!(device.cache().configs()?, []);
+    Ok(())
+}
+
+#[test]
 fn each_mode_times_what_it_says() -> Result<()> {
     let folder = tempdir().unwrap();
     let tunings = |tune| {

@@ -35,7 +35,7 @@ impl Boxes {
         let has_lanes = |expr: &Expr| expr.mentions(|var| matches!(var, Var::Lane(_)));
         let mut named = access.coordinates.iter().chain(&access.guards).flat_map(named_values);
         let plain = named.all(|value| program.function.ty(value).is_single());
-        let whole = panels.row_bytes as i64 >= ALIGNMENT && panels.rows() % 8 == 0;
+        let whole = panels.row_bytes as i64 >= ALIGNMENT && panels.rows().is_multiple_of(8);
         (plain && whole && storage.alignment as i64 >= ALIGNMENT).then_some(())?;
 
         let mut dimensions = merged(program, access);

@@ -5,50 +5,16 @@
 
 mod emitter;
 mod hoist;
+mod kernel;
 mod matrix;
 mod transfer;
 mod verify;
 
 pub use emitter::{Emitter, Scoped};
+pub use kernel::{Kernel, Parameter, ParameterSource, division_constants};
 pub use matrix::{Matrix, descriptor};
 pub use transfer::{TensorMap, Transfer};
 pub use verify::verify;
-
-use crate::passes::evaluate;
-use crate::symbolic::Expr;
-
-#[derive(Clone, Debug)]
-pub struct Kernel {
-    pub threads: usize,
-    pub shared_bytes: usize,
-    /// Whether its blocks share all the programs out, however few blocks there are.
-    pub persistent: bool,
-    /// Blocks that run together.
-    pub cluster: usize,
-    pub parameters: Vec<Parameter>,
-    /// They are passed after the parameters.
-    pub maps: Vec<TensorMap>,
-    pub instructions: Vec<Instruction>,
-}
-
-/// What the host passes, and in how many bits.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Parameter {
-    pub source: ParameterSource,
-    pub class: Class,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum ParameterSource {
-    /// The address of a tensor's first element.
-    Pointer(usize),
-    /// The bits of the scalar at this position among the kernel's parameters.
-    Scalar(usize),
-    Index(Expr),
-    /// With the shift, what replaces division by this. See [`division_constants`].
-    Multiplier(Expr),
-    Shift(Expr),
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Class {
@@ -211,28 +177,6 @@ pub enum AtomicKind {
 pub const TRUE: Operand = Operand::Immediate(1);
 pub const ZERO: Operand = Operand::Immediate(0);
 
-impl Kernel {
-    /// Whether it has both asynchronous products and instructions that ptxas makes calls of.
-    pub fn calls_beside_products(&self) -> bool {
-        let calls = |own: &Instruction| match own.opcode {
-            Opcode::Div | Opcode::Rem | Opcode::Sqrt => own.ty.is_float() || own.ty.bits() == 64,
-            Opcode::RsqrtApprox => own.ty == Type::F64,
-            _ => false,
-        };
-        self.has(|opcode| opcode == Opcode::Matrix(Matrix::Commit))
-            && self.instructions.iter().any(calls)
-    }
-
-    /// Whether its consumers take registers from its producers.
-    pub fn trades_registers(&self) -> bool {
-        self.has(|opcode| matches!(opcode, Opcode::Transfer(Transfer::TakeRegisters(_))))
-    }
-
-    fn has(&self, test: impl Fn(Opcode) -> bool) -> bool {
-        self.instructions.iter().any(|instruction| test(instruction.opcode))
-    }
-}
-
 impl From<Register> for Operand {
     fn from(register: Register) -> Operand {
         Operand::Register(register)
@@ -331,46 +275,6 @@ impl Instruction {
             }
             (Opcode::Load(_) | Opcode::Store(_) | Opcode::Atomic(_), 0) => Type::Bits(64),
             _ => ty,
-        }
-    }
-}
-
-impl Parameter {
-    /// The bits to pass, unless it is a pointer or a scalar, which the launch has.
-    pub fn value(&self, arguments: &[i64]) -> Option<u64> {
-        let constants = |divisor, bits| division_constants(evaluate(divisor, arguments), bits);
-        match &self.source {
-            ParameterSource::Pointer(_) | ParameterSource::Scalar(_) => None,
-            ParameterSource::Index(expr) => Some(evaluate(expr, arguments) as u64),
-            ParameterSource::Multiplier(divisor) => Some(constants(divisor, self.class.bits()).0),
-            ParameterSource::Shift(divisor) => Some(constants(divisor, 32).1),
-        }
-    }
-}
-
-/// `(m, s)` such that `n / divisor` is `mul_high(2 n, m) >> s`, for `0 <= n < 2^(bits - 1)`. This
-/// is Granlund and Montgomery's method, with the spare bit making room for a divisor of 1.
-pub fn division_constants(divisor: i64, bits: u32) -> (u64, u64) {
-    let divisor = divisor.max(1) as u128;
-    let shift = divisor.next_power_of_two().ilog2();
-    ((1u128 << (bits - 1 + shift)).div_ceil(divisor) as u64, shift.into())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::division_constants;
-
-    #[test]
-    fn multipliers_divide_exactly() {
-        for bits in [32, 64] {
-            let most = (1u128 << (bits - 1)) - 1;
-            for divisor in (1..300).chain([5461, 1 << 30, (1 << 30) + 1, most - 1, most]) {
-                let (multiplier, shift) = division_constants(divisor as i64, bits);
-                let last = most / divisor * divisor;
-                for n in [0, 1, divisor - 1, divisor, last - 1, last, most] {
-                    assert_eq!((2 * n * u128::from(multiplier)) >> bits >> shift, n / divisor);
-                }
-            }
         }
     }
 }

@@ -65,6 +65,7 @@ impl Cpu {
             format!("{name}, {}, {:?}", std::env::consts::ARCH, loops::instruction_set());
         let description = Description {
             name,
+            model: identity.clone(),
             identity,
             target: Target::Cpu,
             processors: threads,

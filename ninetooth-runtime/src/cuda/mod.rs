@@ -86,8 +86,14 @@ impl Cuda {
             checked("asking about the GPU", context.name())?,
             attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         );
+        let model = format!("{name}, {processors} multiprocessors, {arch}");
         let description = Description {
-            identity: format!("{name}, {processors} multiprocessors, {arch}, driver {version}"),
+            identity: format!(
+                "{model}, driver for CUDA {}.{}",
+                version / 1000,
+                version % 1000 / 10
+            ),
+            model,
             name,
             target: Target::Gpu(arch),
             processors,

@@ -16,7 +16,7 @@ use serde_json::json;
 use super::prepare::Prepared;
 use super::variant::Code;
 use crate::backend::Build;
-use crate::cache::Cache;
+use crate::cache::{Cache, Kind};
 use crate::device::Inner;
 use crate::lock;
 
@@ -43,16 +43,18 @@ impl Inner {
         let identity = &self.backend.description().identity;
         let key = Hash::of(&[COMPILER, identity]);
         let cached = || {
-            self.cache.read_json("probe", key)?["max_tile"]
+            self.cache.read_json(Kind::Probe, key)?["max_tile"]
                 .as_i64()
                 .filter(|size| (1..=LARGEST).contains(size))
         };
-        let max_tile = match self.memos.max_tile.get().copied().or_else(cached) {
+        let known = self.memos.max_tile.get().copied().or_else(cached);
+        let _first = known.is_none().then(|| self.cache.lock(key));
+        let max_tile = match known.or_else(cached) {
             Some(known) => known,
             None => {
                 let max_tile = self.probe()?;
                 self.cache.write_json(
-                    "probe",
+                    Kind::Probe,
                     key,
                     &json!({ "device": identity, "max_tile": max_tile }),
                 );

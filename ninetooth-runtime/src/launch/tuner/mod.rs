@@ -4,13 +4,13 @@ mod race;
 
 use std::sync::Arc;
 
-use ninetooth_core::space::{Binding, Config, Point, Ranked, Space, shortlist, siblings};
+use ninetooth_core::space::{Binding, Point, Ranked, Space, shortlist, siblings};
 use ninetooth_core::trace::Trace;
 use ninetooth_core::{COMPILER, ErrorKind, Hash, Result, error};
-use serde_json::{Map, Value, json};
 
 use super::call::Request;
 use super::prepare::Prepared;
+use crate::cache::{Kind, Tuned};
 use crate::{Device, Tune, lock};
 
 pub struct Tuner<'a, 'call> {
@@ -33,39 +33,48 @@ impl Tuner<'_, '_> {
             Some(point) => point,
             None => {
                 let _alone = lock(&inner.memos.timing);
-                let known =
-                    choices.get(&key).or_else(|| self.recall(key).inspect(|_| remembered = true));
-                choices.insert(key, known.map_or_else(|| self.tune(key), Ok)?)
+                let mut recall = || self.recall(key).inspect(|_| remembered = true);
+                let known = choices.get(&key).or_else(&mut recall);
+                let _first = known.is_none().then(|| inner.cache.lock(key));
+                choices.insert(key, known.or_else(recall).map_or_else(|| self.tune(key), Ok)?)
             }
         };
-        // The config was chosen for other sizes of this bucket, which an inequality may tell apart.
-        match self.space.contains(&point) {
-            true => inner.prepare(self.trace, self.binding, &point, remembered),
-            false => self.favourite(self.space.ranked()?).map(|(_, prepared)| prepared),
+        // The config was chosen for other sizes of this bucket, or by another version of the compiler.
+        let prepared = self
+            .space
+            .contains(&point)
+            .then(|| inner.prepare(self.trace, self.binding, &point, remembered));
+        match prepared
+            .filter(|own| !own.as_ref().is_err_and(|error| error.kind() == ErrorKind::Config))
+        {
+            Some(outcome) => outcome,
+            None => self.favourite(self.space.ranked()?).map(|(_, prepared)| prepared),
         }
+    }
+
+    /// Names what is tuned, and on which model of device.
+    fn problem(&self) -> Hash {
+        let (facts, buckets) = (&self.binding.facts, self.binding.buckets(self.trace));
+        let problem =
+            format!("{} {facts:?} {buckets:?} {:?}", self.trace.hash, self.request.pinned);
+        Hash::of(&[&problem, &self.device.0.backend.description().model])
     }
 
     /// Names all that a tuning result depends on, and nothing else.
     fn key(&self) -> Hash {
-        let (facts, buckets) = (&self.binding.facts, self.binding.buckets(self.trace));
-        let problem =
-            format!("{} {facts:?} {buckets:?} {:?}", self.trace.hash, self.request.pinned);
-        Hash::of(&[&problem, COMPILER, &self.device.0.backend.description().identity])
+        Hash::of(&[&self.problem().to_string(), COMPILER, self.device.identity()])
     }
 
     fn recall(&self, key: Hash) -> Option<Point> {
         let inner = &self.device.0;
-        let entry =
-            inner.cache.read_json("tuned", key).filter(|entry| match inner.settings.tune {
-                Tune::Force => false,
-                Tune::Full => entry["full"] == true,
-                _ => true,
-            })?;
-        let with = |config: Config, (name, value): (&String, &Value)| {
-            Some(config.with(name, value.as_u64()? as usize))
+        let serves = |tuned: &Tuned| match inner.settings.tune {
+            Tune::Force => false,
+            Tune::Full => tuned.full,
+            _ => true,
         };
-        let config = entry["config"].as_object()?.iter().try_fold(Config::new(), with)?;
-        Point::of(&config, self.trace).inspect(|_| lock(&inner.counters).from_cache += 1)
+        let read = |kind, key| Tuned::from_json(&inner.cache.read_json(kind, key)?).filter(serves);
+        let tuned = read(Kind::Tuned, key).or_else(|| read(Kind::Imported, self.problem()))?;
+        Point::of(&tuned.config, self.trace).inspect(|_| lock(&inner.counters).from_cache += 1)
     }
 
     fn tune(&self, key: Hash) -> Result<Point> {
@@ -88,18 +97,24 @@ impl Tuner<'_, '_> {
         lock(&inner.counters).tuned += u64::from(micros.is_some());
         let config = point.config(self.trace);
         tracing::debug!(kernel = self.trace.name, %config, micros, "tuned");
-        let shapes: Vec<_> =
-            self.request.tensors().map(|(_, t, _)| format!("{}{:?}", t.dtype, t.shape)).collect();
-        let entry = json!({
-            "kernel": self.trace.name,
-            "device": inner.backend.description().identity,
-            "tensors": shapes,
-            "config": config.iter().map(|(name, value)| (name.to_owned(), value.into())).collect::<Map<_, _>>(),
-            "nanoseconds": micros.map(|micros| (micros * 1e3) as u64),
-            "candidates": points.len(),
-            "full": full,
-        });
-        inner.cache.write_json("tuned", key, &entry);
+        let tuned = Tuned {
+            kernel: self.trace.name.clone(),
+            device: self.device.identity().to_owned(),
+            tensors: self
+                .request
+                .tensors()
+                .map(|(_, t, _)| format!("{}{:?}", t.dtype, t.shape))
+                .collect(),
+            config,
+            nanoseconds: micros.map(|micros| (micros * 1e3) as u64),
+            candidates: points.len() as u64,
+            full,
+            problem: self.problem().to_string(),
+        };
+        // A guess may not stand in the way of a later race.
+        if micros.is_some() || ranked.len() == 1 {
+            inner.cache.write_json(Kind::Tuned, key, &tuned.to_json());
+        }
         Ok(point)
     }
 

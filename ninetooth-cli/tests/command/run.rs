@@ -1,0 +1,125 @@
+//! `ninetooth run`.
+
+use super::*;
+
+#[test]
+fn run_reads_what_numpy_writes() {
+    let place = Place::new();
+    let files = [
+        ("c_order", "<f4"),
+        ("fortran", "<f4"),
+        ("big_endian", "<f8"),
+        ("fortran_big_endian_half", "<f2"),
+        ("int8", "|i1"),
+        ("version_3", "<i4"),
+    ];
+    for (name, dtype) in files {
+        place.gives(&format!("neg @{name}"), dtype, &[3, 4], negated());
+    }
+    place.gives("neg @scalar", "<f4", &[], [-2]);
+    place.gives("softmax @empty", "<f4", &[0, 4], []);
+}
+
+#[test]
+fn run_takes_settings_and_mixed_types() {
+    let place = Place::new();
+    place.gives("mul @int8 @scalar", "<f4", &[3, 4], (-5..7).map(|x| 2 * x));
+    place.gives("sum @int8", "<i8", &[], [6]);
+    place.gives("argmax @fortran --set dim=0", "<i8", &[4], [2; 4]);
+    place.gives(
+        "embedding @c_order @ids",
+        "<f4",
+        &[3, 4],
+        [3, 4, 5, 6, -5, -4, -3, -2, 0, 0, 0, 0],
+    );
+    place.gives(
+        "max_pool2d @c_order --set kernel_size=2 --set stride=1,2",
+        "<f4",
+        &[2, 2],
+        [0, 2, 4, 6],
+    );
+    place.gives(
+        "fatrelu_and_mul @c_order --set threshold=3.5 --dtype bf16",
+        "<f4",
+        &[3, 2],
+        [0, 0, 0, 0, 0, 24],
+    );
+    place.gives("cast @big_endian --set dtype=i8", "|i1", &[3, 4], -5..7);
+
+    place.succeeds("run layer_norm @c_order @weight @weight --out out.npy");
+    let expected = (1..=4).map(f64::from).map(|w| (w - 2.5) / 1.25001f64.sqrt() * w + w).cycle();
+    assert!(
+        place
+            .array("out.npy")
+            .2
+            .iter()
+            .zip(expected)
+            .all(|(got, expected)| (got - expected).abs() < 1e-5)
+    );
+    place.succeeds("run fused_add_rms_norm @c_order @fortran @weight --out out.npy");
+    assert_eq!(place.array("out.1.npy").2, (-5..7).map(|x| f64::from(2 * x)).collect::<Vec<_>>());
+}
+
+#[test]
+fn run_refuses_bad_input_and_keeps_the_old_output() {
+    let place = Place::new();
+    place.succeeds("run neg @c_order --out out.npy");
+    let whole = fs::read(place.path("out.npy")).unwrap();
+    fs::write(place.path("short.npy"), &whole[..whole.len() - 1]).unwrap();
+    fs::write(place.path("text.npy"), "1,2,3").unwrap();
+    let header = b"{'descr': '<f4', 'fortran_order': False, 'shape': (9999999999, 9999999999), }\n";
+    fs::write(
+        place.path("vast.npy"),
+        [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header].concat(),
+    )
+    .unwrap();
+    for (line, words) in [
+        ("neg short.npy", &["short.npy", "48 bytes", "47"][..]),
+        ("neg text.npy", &["text.npy", "not a .npy"]),
+        ("neg vast.npy", &["2^48"]),
+        ("neg absent.npy", &["absent.npy"]),
+        ("neg @complex", &["c8"]),
+        ("negate @c_order", &["no operator", "neg"]),
+        ("rms_norm @c_order", &["x, weight"]),
+        ("rms_norm @c_order @ids", &["`weight`", "[3]", "[3, 4]"]),
+        ("rms_norm @c_order @weight --set epsilon=1", &["epsilon", "eps"]),
+        ("rms_norm @c_order @weight --set eps=tiny", &["eps", "tiny"]),
+        ("embedding @c_order @weight", &["`ids`", "integers"]),
+        ("silu_and_mul @ids", &["2 * d"]),
+    ] {
+        place.fails(&format!("run {line} --out out.npy"), words);
+    }
+    assert_eq!(fs::read(place.path("out.npy")).unwrap(), whole);
+    place.fails("run neg @c_order --out nowhere/out.npy", &["nowhere"]);
+}
+
+#[test]
+fn bad_settings_are_named() {
+    let place = Place::new();
+    for (name, value) in
+        [("NINETOOTH_DEVICE", "tpu"), ("NINETOOTH_TUNE", "maybe"), ("NINETOOTH_ARCH", "sm_1")]
+    {
+        assert_fails(
+            place.command("run neg @c_order --out out.npy").env(name, value),
+            &[name, value],
+        );
+    }
+    let hidden = [("NINETOOTH_DEVICE", "cuda"), ("CUDA_VISIBLE_DEVICES", "")];
+    assert_fails(place.command("run neg @c_order --out out.npy").envs(hidden), &["NVIDIA driver"]);
+}
+
+#[test]
+fn run_multiplies_matrices() {
+    let place = Place::new();
+    place.succeeds("run transpose @c_order --out turned.npy");
+    for line in ["mm @c_order turned.npy", "linear @c_order @fortran"] {
+        place.gives(
+            &format!("{line} --dtype f32"),
+            "<f4",
+            &[3, 3],
+            [54, -2, -58, -2, 6, 14, -58, 14, 86],
+        );
+    }
+    place.fails("run mm @c_order @c_order --out out.npy", &["mm", "3", "4"]);
+    place.fails("run conv2d @c_order @c_order --out out.npy", &["[n, c, h, w]"]);
+}

@@ -1,0 +1,121 @@
+//! Tuned configs: as they are stored, and as bundles that take them to other machines.
+//!
+//! A bundle holds no code. Its configs are filed under their problem, which names the kernel, the facts,
+//! the sizes and the device model, but neither the driver nor the compiler.
+
+use std::collections::BTreeMap;
+
+use ninetooth_core::space::Config;
+use ninetooth_core::{Result, ensure, error};
+use serde_json::{Map, Value, json};
+
+use super::{Cache, FORMAT, Kind, MAX_BYTES, is_key, seal, unseal};
+
+/// What a bundle's checksum takes in place of a key.
+const BUNDLE: &str = "bundle";
+
+/// The result of one tuning.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tuned {
+    /// The kernel's name.
+    pub kernel: String,
+    /// The model and the driver that it was timed on.
+    pub device: String,
+    /// The type and shape of each tensor that it was timed with.
+    pub tensors: Vec<String>,
+    /// The winner.
+    pub config: Config,
+    /// Its time, unless it was the only one.
+    pub nanoseconds: Option<u64>,
+    /// The configs that raced.
+    pub candidates: u64,
+    /// Whether those were all there are.
+    pub full: bool,
+    pub(crate) problem: String,
+}
+
+impl Tuned {
+    pub(crate) fn to_json(&self) -> Value {
+        let Tuned { kernel, device, tensors, config, nanoseconds, candidates, full, problem } =
+            self;
+        let config: Map<_, _> =
+            config.iter().map(|(name, value)| (name.to_owned(), value.into())).collect();
+        json!({
+            "kernel": kernel, "device": device, "tensors": tensors, "config": config,
+            "nanoseconds": nanoseconds, "candidates": candidates, "full": full, "problem": problem,
+        })
+    }
+
+    pub(crate) fn from_json(json: &Value) -> Option<Tuned> {
+        let text = |value: &Value| value.as_str().map(str::to_owned);
+        let with = |config: Config, (name, value): (&String, &Value)| {
+            Some(config.with(name, value.as_u64()?.try_into().ok()?))
+        };
+        Some(Tuned {
+            kernel: text(&json["kernel"])?,
+            device: text(&json["device"])?,
+            tensors: json["tensors"].as_array()?.iter().map(text).collect::<Option<_>>()?,
+            config: json["config"].as_object()?.iter().try_fold(Config::new(), with)?,
+            nanoseconds: json["nanoseconds"].as_u64(),
+            candidates: json["candidates"].as_u64()?,
+            full: json["full"].as_bool()?,
+            problem: text(&json["problem"]).filter(|problem| is_key(problem))?,
+        })
+    }
+}
+
+impl Cache {
+    /// The configs that were tuned here or imported: for each problem, the one that was used last.
+    pub fn configs(&self) -> Result<Vec<Tuned>> {
+        let mut files = self.files()?;
+        files.retain(|file| matches!(file.kind, Kind::Tuned | Kind::Imported));
+        files.sort_by_key(|file| (file.kind == Kind::Tuned, file.used));
+        let entries = files.iter().filter_map(|file| self.peek_json(file.kind, file.key.as_ref()?));
+        let configs = entries.filter_map(|entry| Tuned::from_json(&entry));
+        let newest: BTreeMap<_, _> =
+            configs.map(|own| ((own.kernel.clone(), own.problem.clone()), own)).collect();
+        Ok(newest.into_values().collect())
+    }
+
+    /// All [`configs`](Self::configs), as JSON text for [`import`](Self::import).
+    pub fn export(&self) -> Result<String> {
+        let configs: Vec<_> = self.configs()?.iter().map(Tuned::to_json).collect();
+        Ok(format!("{:#}\n", seal(BUNDLE, &configs.into())))
+    }
+
+    /// Adds the configs of a bundle, and counts them. They serve where nothing has been tuned here, under
+    /// any driver, and are never evicted. A damaged bundle adds none.
+    pub fn import(&self, bundle: &str) -> Result<usize> {
+        ensure!(
+            bundle.len() as u64 <= MAX_BYTES,
+            Argument,
+            "a bundle may have at most {} MiB",
+            MAX_BYTES >> 20
+        );
+        let sealed: Value = serde_json::from_str(bundle.trim_start_matches('\u{feff}'))
+            .map_err(|cause| error!(Argument, "the bundle is damaged: {cause}"))?;
+        let format = sealed["format"]
+            .as_u64()
+            .ok_or_else(|| error!(Argument, "it is no bundle: it has no `format`"))?;
+        ensure!(
+            format <= FORMAT,
+            Argument,
+            "the bundle has format {format}, and this ninetooth reads up to {FORMAT}"
+        );
+        let configs = unseal(BUNDLE, sealed).and_then(|all| {
+            all.as_array()?.iter().map(Tuned::from_json).collect::<Option<Vec<_>>>()
+        });
+        let configs = configs.ok_or_else(|| {
+            error!(Argument, "the bundle is damaged: its checksum or a config is wrong")
+        })?;
+        for own in &configs {
+            self.write(
+                Kind::Imported,
+                &own.problem,
+                format!("{:#}\n", seal(&own.problem, &own.to_json())).as_bytes(),
+            )?;
+        }
+        Ok(configs.len())
+    }
+}

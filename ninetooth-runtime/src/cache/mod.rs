@@ -1,0 +1,218 @@
+//! The disk cache, in which any failure is a miss.
+//!
+//! An entry is one file, named by the hash of all that it depends on. It holds a format version and
+//! a checksum of its key and content, and is renamed into place, so readers in any thread or process
+//! see it whole or not at all, and need no lock.
+
+mod bundle;
+mod lock;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+
+use std::fmt::Display;
+use std::fs::{DirBuilder, File, Metadata};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Once;
+use std::sync::atomic::AtomicU64;
+use std::time::SystemTime;
+
+use ninetooth_core::{Hash, Result, error};
+use serde_json::{Value, json};
+
+pub use bundle::Tuned;
+pub use upkeep::Usage;
+
+use crate::Device;
+use crate::settings::Settings;
+
+const FORMAT: u64 = 1;
+
+/// A larger file is no entry of ours.
+const MAX_BYTES: u64 = 64 << 20;
+
+/// What the name of a file starts with until it is whole.
+const UNFINISHED: &str = ".ninetooth-";
+
+/// The folder that keeps probe results, machine code and tuned configs between runs.
+#[derive(Debug)]
+pub struct Cache {
+    folder: Option<PathBuf>,
+    /// In bytes.
+    limit: u64,
+    /// Bytes that may still be written before the folder is next measured.
+    allowance: AtomicU64,
+    warned: Once,
+}
+
+/// Each has a subfolder.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Probe,
+    Tuned,
+    Imported,
+    Cubin,
+    Lock,
+}
+
+impl Kind {
+    const ALL: [Kind; 5] = [Kind::Probe, Kind::Tuned, Kind::Imported, Kind::Cubin, Kind::Lock];
+
+    /// The subfolder, and the extension of its files.
+    fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Kind::Probe => ("probe", "json"),
+            Kind::Tuned => ("tuned", "json"),
+            Kind::Imported => ("imported", "json"),
+            Kind::Cubin => ("cubin", "bin"),
+            Kind::Lock => ("locks", "lock"),
+        }
+    }
+}
+
+impl Cache {
+    /// The cache that the environment names, or the usual one. A device's own is [`Device::cache`].
+    pub fn from_env() -> Result<Cache> {
+        Ok(Cache::new(&Device::builder().device("cpu").resolve()?))
+    }
+
+    /// `None` if the user has no cache folder, so that nothing is kept.
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
+    }
+
+    pub(crate) fn new(settings: &Settings) -> Cache {
+        if settings.cache_dir.is_none() {
+            tracing::warn!("there is no cache folder, so nothing is kept: set NINETOOTH_CACHE_DIR");
+        }
+        Cache { folder: settings.cache_dir.clone(), limit: settings.cache_limit, ..Cache::none() }
+    }
+
+    pub(crate) fn none() -> Cache {
+        Cache { folder: None, limit: 0, allowance: AtomicU64::new(0), warned: Once::new() }
+    }
+
+    pub(crate) fn read_json(&self, kind: Kind, key: impl Display) -> Option<Value> {
+        self.peek_json(kind, &key).inspect(|_| self.note_used(kind, key))
+    }
+
+    /// Reads an entry without counting that as a use.
+    fn peek_json(&self, kind: Kind, key: impl Display) -> Option<Value> {
+        unseal(&key, serde_json::from_slice(&self.read(kind, &key)?).ok()?)
+    }
+
+    pub(crate) fn write_json(&self, kind: Kind, key: Hash, content: &Value) {
+        self.write_or_warn(kind, key, format!("{:#}\n", seal(key, content)).as_bytes());
+    }
+
+    pub(crate) fn read_cubin(&self, key: Hash) -> Option<Vec<u8>> {
+        let mut header = self.read(Kind::Cubin, key)?;
+        let cubin = header.split_off(header.iter().position(|&byte| byte == b'\n')? + 1);
+        (header == cubin_header(key, &cubin).as_bytes())
+            .then_some(cubin)
+            .inspect(|_| self.note_used(Kind::Cubin, key))
+    }
+
+    pub(crate) fn write_cubin(&self, key: Hash, cubin: &[u8]) {
+        self.write_or_warn(
+            Kind::Cubin,
+            key,
+            &[cubin_header(key, cubin).as_bytes(), cubin].concat(),
+        );
+    }
+
+    fn path(&self, kind: Kind, key: impl Display) -> Option<PathBuf> {
+        let (subfolder, extension) = kind.names();
+        Some(self.folder.as_ref()?.join(subfolder).join(format!("{key}.{extension}")))
+    }
+
+    fn read(&self, kind: Kind, key: impl Display) -> Option<Vec<u8>> {
+        // Opening a pipe would wait for ever.
+        let file = File::open(self.path(kind, key).filter(|path| path.is_file())?).ok()?;
+        file.metadata().ok().filter(|about| about.len() <= MAX_BYTES && is_trusted(about))?;
+        let mut bytes = Vec::new();
+        file.take(MAX_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
+    }
+
+    fn note_used(&self, kind: Kind, key: impl Display) {
+        if let Some(Ok(file)) = self.path(kind, key).map(File::open) {
+            file.set_modified(SystemTime::now()).ok();
+        }
+    }
+
+    fn write_or_warn(&self, kind: Kind, key: Hash, bytes: &[u8]) {
+        match self.folder.as_ref().map(|_| self.write(kind, key, bytes)) {
+            Some(Err(error)) => self.warned.call_once(|| tracing::warn!("{error}")),
+            _ => self.note_written(bytes.len() as u64),
+        }
+    }
+
+    fn write(&self, kind: Kind, key: impl Display, bytes: &[u8]) -> Result<()> {
+        let path = self
+            .path(kind, key)
+            .ok_or_else(|| error!(Setting, "there is no cache folder: set NINETOOTH_CACHE_DIR"))?;
+        let whole = || -> io::Result<()> {
+            let mut file =
+                tempfile::Builder::new().prefix(UNFINISHED).tempfile_in(make_folder_for(&path)?)?;
+            file.write_all(bytes)?;
+            Ok(file.persist(&path).map(drop)?)
+        };
+        whole().map_err(|cause| self.failure("write to", &cause))
+    }
+
+    fn failure(&self, action: &str, cause: &io::Error) -> ninetooth_core::Error {
+        let folder = self.folder().unwrap_or(Path::new("")).display();
+        error!(Setting, "cannot {action} the cache in {folder}: {cause}")
+    }
+}
+
+/// The cache holds code that will be run, so its folders are private.
+fn make_folder_for(file: &Path) -> io::Result<&Path> {
+    let (mut builder, folder) = (DirBuilder::new(), file.parent().unwrap_or(file));
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(folder).map(|()| folder)
+}
+
+/// Whether it is this user's or root's, and not open to everyone's writes.
+#[cfg(unix)]
+fn is_trusted(about: &Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    [0, rustix::process::geteuid().as_raw()].contains(&about.uid()) && about.mode() & 0o002 == 0
+}
+
+#[cfg(not(unix))]
+fn is_trusted(_: &Metadata) -> bool {
+    true
+}
+
+fn seal(key: impl Display, content: &Value) -> Value {
+    json!({ "format": FORMAT, "checksum": checksum_of_json(key, content), "content": content })
+}
+
+fn unseal(key: impl Display, mut sealed: Value) -> Option<Value> {
+    let content = sealed.get_mut("content")?.take();
+    (sealed["format"] == FORMAT && sealed["checksum"] == checksum_of_json(key, &content))
+        .then_some(content)
+}
+
+/// A feature of serde_json, which any crate of a program may turn on, keeps keys in the order of writing.
+fn checksum_of_json(key: impl Display, content: &Value) -> String {
+    let mut sorted = content.clone();
+    sorted.sort_all_objects();
+    checksum(key, sorted.to_string().as_bytes())
+}
+
+fn checksum(key: impl Display, content: &[u8]) -> String {
+    Hash::of(&[key.to_string().as_bytes(), content]).to_string()
+}
+
+fn cubin_header(key: Hash, cubin: &[u8]) -> String {
+    format!("ninetooth cubin {FORMAT} {}\n", checksum(key, cubin))
+}
+
+/// Whether a text is a hash, and so safe as the name of a file.
+fn is_key(text: &str) -> bool {
+    text.len() == 32 && text.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+}

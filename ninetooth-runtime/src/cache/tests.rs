@@ -1,0 +1,127 @@
+//! Files, locks and bundles. The tests of kernels have the cache as a whole.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use super::*;
+
+fn open(folder: &Path, limit: u64) -> Cache {
+    Cache { folder: Some(folder.into()), limit, ..Cache::none() }
+}
+
+fn key(number: u64) -> Hash {
+    Hash::of(&[number.to_le_bytes()])
+}
+
+#[test]
+fn a_damaged_or_misplaced_cubin_is_a_miss() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = open(folder.path(), 1 << 20);
+    let (key, other) = (Hash::of(&["a"]), Hash::of(&["b"]));
+    let path = |key: Hash| folder.path().join(format!("cubin/{key}.bin"));
+    cache.write_cubin(key, b"machine\ncode");
+    assert_eq!(cache.read_cubin(key).unwrap(), b"machine\ncode");
+    let whole = fs::read(path(key)).unwrap();
+    fs::write(path(other), &whole).unwrap();
+    assert_eq!(cache.read_cubin(other), None);
+    for place in 0..whole.len() {
+        let mut flipped = whole.clone();
+        flipped[place] ^= 1;
+        for damaged in [&flipped[..], &whole[..place]] {
+            fs::write(path(key), damaged).unwrap();
+            assert_eq!(cache.read_cubin(key), None);
+        }
+    }
+}
+
+#[test]
+fn the_entries_that_were_used_longest_ago_go_first() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = open(folder.path(), 100_000);
+    assert_eq!(cache.import(include_str!("samples/bundle-1.json")), Ok(1));
+    for number in 0..60 {
+        cache.write_cubin(key(number), &[0; 5000]);
+        let written = File::open(cache.path(Kind::Cubin, key(number)).unwrap()).unwrap();
+        written.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(number)).unwrap();
+        assert!(cache.read_cubin(key(0)).is_some());
+        assert!(cache.usage().unwrap().bytes <= 100_000 + 1000);
+    }
+    let kept: Vec<_> = (0..60).filter(|&number| cache.read_cubin(key(number)).is_some()).collect();
+    assert_eq!(kept, [0].into_iter().chain(kept[1]..60).collect::<Vec<_>>());
+    assert_eq!((kept.len() > 15, cache.configs().unwrap().len()), (true, 1));
+}
+
+#[test]
+fn a_lock_is_waited_for_only_so_long() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cache, patience) = (open(folder.path(), 1 << 20), Duration::from_millis(50));
+    let (held, start) = (cache.lock(key(0)).unwrap(), Instant::now());
+    assert!(cache.lock_within(key(0), patience).is_none() && start.elapsed() >= patience);
+    assert!(cache.lock_within(key(1), patience).is_some());
+    drop(held);
+    assert!(cache.lock_within(key(0), patience).is_some());
+    assert_eq!(cache.usage(), Ok(Usage::default()));
+}
+
+#[cfg(unix)]
+#[test]
+fn an_entry_that_anyone_could_have_written_is_a_miss() {
+    use std::os::unix::fs::PermissionsExt;
+    let folder = tempfile::tempdir().unwrap();
+    let cache = open(&folder.path().join("new"), 1 << 20);
+    cache.write_cubin(key(0), b"code");
+    assert_eq!(fs::metadata(folder.path().join("new")).unwrap().permissions().mode() & 0o077, 0);
+    for (mode, read) in [(0o444, true), (0o666, false)] {
+        fs::set_permissions(
+            cache.path(Kind::Cubin, key(0)).unwrap(),
+            fs::Permissions::from_mode(mode),
+        )
+        .unwrap();
+        assert_eq!(cache.read_cubin(key(0)).is_some(), read);
+    }
+}
+
+#[test]
+fn samples_of_format_1_open() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cache, bundle) = (open(folder.path(), 1 << 20), include_str!("samples/bundle-1.json"));
+    assert_eq!((cache.import(bundle), cache.export()), (Ok(1), Ok(bundle.to_owned())));
+    let imported = cache.configs().unwrap();
+    assert_eq!((&*imported[0].kernel, imported[0].config.get("warps")), ("neg", Some(1)));
+    cache.clear().unwrap();
+    for (kind, key, sample) in [
+        (
+            Kind::Tuned,
+            "5eabb72dffd17ec9778fd40b8b12c595",
+            &include_bytes!("samples/tuned-1.json")[..],
+        ),
+        (Kind::Probe, "33822ccd0d67c492f9e5960897dac44e", include_bytes!("samples/probe-1.json")),
+    ] {
+        cache.write(kind, key, sample).unwrap();
+        assert!(cache.read_json(kind, key).is_some());
+    }
+    assert_eq!(cache.configs().unwrap(), imported);
+    cache.write(Kind::Cubin, key(0), include_bytes!("samples/cubin-1.bin")).unwrap();
+    assert_eq!(cache.read_cubin(key(0)).unwrap(), b"machine code");
+}
+
+#[test]
+fn a_damaged_bundle_adds_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cache, whole) =
+        (open(folder.path(), 1 << 20), include_str!("samples/bundle-1.json").trim());
+    for place in (0..whole.len()).filter(|&place| !whole.as_bytes()[place].is_ascii_whitespace()) {
+        let mut flipped = whole.as_bytes().to_vec();
+        flipped[place] ^= 1;
+        assert!(
+            cache.import(&String::from_utf8_lossy(&flipped)).is_err()
+                && cache.import(&whole[..place]).is_err()
+        );
+    }
+    let mut escaping: Value = serde_json::from_str(whole).unwrap();
+    escaping["content"][0]["problem"] = "../outside".into();
+    assert!(cache.import(&seal("bundle", &escaping["content"]).to_string()).is_err());
+    let later = cache.import(&whole.replace("\"format\": 1", "\"format\": 2")).unwrap_err();
+    assert!(later.to_string().contains("format 2"), "{later}");
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
