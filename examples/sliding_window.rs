@@ -54,7 +54,7 @@ fn main() -> ninetooth::Result<()> {
             assert!(own < 0.02, "query {i} is off by {own}");
             error = error.max(own);
         }
-        println!("window {window:5}: {time:10.2?}, within {error:.4} of f64");
+        println!("window {window:5}: {time:>10.2?}, within {error:.4} of f64");
     }
     Ok(())
 }

@@ -4,10 +4,11 @@
 //! CPU; other devices differ in scale more than in order.
 
 use super::Machine;
+use super::runs::{for_each_run, inner_runs};
 use crate::Target;
 use crate::passes::{Program, evaluate};
 use crate::symbolic::{Expr, Var};
-use crate::tile::{Access, Block, Op, Statement, TileType};
+use crate::tile::{Access, Op, Statement, TileType};
 
 /// Bytes per microsecond for each multiprocessor: its share of the bus, and the most it can pull.
 pub(super) const BUS_SHARE: f64 = 23e3;
@@ -62,7 +63,8 @@ impl Model {
         let mut model = Model { programs: program.count(arguments) as f64, ..Model::default() };
         let mut moved = vec![0.0; program.tensors.len()];
         let (function, mut blocks) = (&program.function, vec![(&program.function.body, 1.0)]);
-        for_each_run(&function.body, arguments, 1.0, &mut |statement, runs| {
+        let known = |var: Var| var.among(arguments);
+        for_each_run(&function.body, &known, 1.0, &mut |statement, runs| {
             let bytes = model.count(program, arguments, statement, runs);
             statement.op.access().into_iter().for_each(|access| moved[access.tensor] += bytes);
         });
@@ -79,7 +81,7 @@ impl Model {
                 block
                     .statements
                     .iter()
-                    .flat_map(|statement| inner_runs(&statement.op, arguments, runs)),
+                    .flat_map(|statement| inner_runs(&statement.op, &known, runs)),
             );
         }
         for (storage, moved) in program.tensors.iter().zip(moved) {
@@ -199,46 +201,6 @@ impl Model {
             1.0 + if turns > 1.0 { (0.03 + 0.2 * reductions.min(1.0)) / resident } else { 0.0 };
         // Limits that are close to each other overlap badly.
         lumpy * spills * limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
-    }
-}
-
-/// Visits each statement that is no loop or branch, with how often it runs if its block runs `runs` times.
-pub(super) fn for_each_run<'a>(
-    block: &'a Block,
-    arguments: &[i64],
-    runs: f64,
-    visit: &mut impl FnMut(&'a Statement, f64),
-) {
-    for statement in &block.statements {
-        match &inner_runs(&statement.op, arguments, runs)[..] {
-            [] => visit(statement, runs),
-            inner => {
-                inner.iter().for_each(|&(block, runs)| for_each_run(block, arguments, runs, visit))
-            }
-        }
-    }
-}
-
-/// The blocks of a loop or branch, each with a guess at how often it runs.
-fn inner_runs<'a>(op: &'a Op, arguments: &[i64], runs: f64) -> Vec<(&'a Block, f64)> {
-    match op {
-        Op::For { start, end, body, .. } => {
-            let known = |var: Var| var.among(arguments);
-            // The program in the middle of the grid stands for all, with loaded values at their greatest.
-            let typical = (end - start).substitute(&|symbol| match symbol.var {
-                Var::Program(_) => Some((symbol.upper.range_given(&known).high / 2).into()),
-                Var::Value(_) => Some(symbol.upper.range_given(&known).high.into()),
-                _ => None,
-            });
-            let trips = match typical.range_given(&known).high {
-                ..1 => (end - start).range_given(&known).high,
-                trips => trips,
-            };
-            vec![(body, runs * trips.clamp(0, 1 << 24) as f64)]
-        }
-        Op::While { body, .. } => vec![(body, runs * 8.0)],
-        Op::If { then, otherwise, .. } => vec![(then, runs / 2.0), (otherwise, runs / 2.0)],
-        _ => Vec::new(),
     }
 }
 

@@ -7,7 +7,9 @@ mod facts;
 mod inequalities;
 mod products;
 mod rank;
+mod runs;
 mod search;
+mod sketch;
 
 pub use config::{Config, Point};
 pub use facts::{Binding, Facts};

@@ -7,7 +7,8 @@
 use rustc_hash::FxHashMap;
 
 use super::Machine;
-use super::cost::{BUS_SHARE, for_each_run};
+use super::cost::BUS_SHARE;
+use super::runs::for_each_run;
 use crate::layout::{LANE_BITS, PERIOD, Unit};
 use crate::passes::evaluate;
 use crate::schedule::{Mapping, PRODUCERS, Product, Schedule};
@@ -69,31 +70,36 @@ impl<'a> Model<'a> {
             traffic: 0.0,
             by_warps,
         };
-        for_each_run(&program.function.body, arguments, 1.0, &mut |statement, runs| {
-            let Some(tile) = program.function.domain(statement) else { return };
-            let (elements, result) = (tile.elements() as f64, statement.results.first());
-            statement.op.access().into_iter().for_each(|access| touched[access.tensor] = true);
-            let ring = schedule
-                .rings
-                .iter()
-                .position(|ring| ring.tiles.iter().any(|own| Some(&own.value) == result));
-            match (&statement.op, ring) {
-                (_, Some(ring)) => model.fills[ring] = runs,
-                (Op::Dot { .. }, _) => model.dots.push((statement, runs)),
-                (Op::Load(_) | Op::Store(..) | Op::Atomic(..), _) => {
-                    model.moved += runs * elements * tile.dtype.size() as f64;
-                    model.stalls +=
-                        if statement.op.writes() || tile.is_single() { 0.0 } else { runs };
+        for_each_run(
+            &program.function.body,
+            &|var| var.among(arguments),
+            1.0,
+            &mut |statement, runs| {
+                let Some(tile) = program.function.domain(statement) else { return };
+                let (elements, result) = (tile.elements() as f64, statement.results.first());
+                statement.op.access().into_iter().for_each(|access| touched[access.tensor] = true);
+                let ring = schedule
+                    .rings
+                    .iter()
+                    .position(|ring| ring.tiles.iter().any(|own| Some(&own.value) == result));
+                match (&statement.op, ring) {
+                    (_, Some(ring)) => model.fills[ring] = runs,
+                    (Op::Dot { .. }, _) => model.dots.push((statement, runs)),
+                    (Op::Load(_) | Op::Store(..) | Op::Atomic(..), _) => {
+                        model.moved += runs * elements * tile.dtype.size() as f64;
+                        model.stalls +=
+                            if statement.op.writes() || tile.is_single() { 0.0 } else { runs };
+                    }
+                    (Op::Map(operator, _), _) => {
+                        model.lanes += runs * elements * if operator.is_exact() { 1.0 } else { 6.0 }
+                    }
+                    (Op::Reduce { inputs, .. }, _) => {
+                        model.lanes += runs * program.function.ty(inputs[0]).elements() as f64
+                    }
+                    _ => {}
                 }
-                (Op::Map(operator, _), _) => {
-                    model.lanes += runs * elements * if operator.is_exact() { 1.0 } else { 6.0 }
-                }
-                (Op::Reduce { inputs, .. }, _) => {
-                    model.lanes += runs * program.function.ty(inputs[0]).elements() as f64
-                }
-                _ => {}
-            }
-        });
+            },
+        );
         let bytes = |storage: &crate::passes::Storage| {
             storage.shape.iter().map(|size| evaluate(size, arguments) as f64).product::<f64>()
                 * storage.dtype.size() as f64

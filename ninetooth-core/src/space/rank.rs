@@ -30,6 +30,9 @@ impl Space<'_> {
         if !points.iter().all(is_small) {
             points.retain(|point| !is_small(point));
         }
+        if self.trace.has_dot() {
+            self.keep_promising(&mut points);
+        }
         let (mut ranked, mut seen, mut refusal) = (Vec::new(), FxHashSet::default(), None);
         for alike in points.chunk_by(|a, b| a.metas == b.metas) {
             let programs = specialise(self.trace, &self.binding.facts, &alike[0].metas);
