@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use ninetooth::{DType, Device};
+use ninetooth::{DType, Device, ops};
 
 use crate::array::Array;
 use crate::files::Output;
@@ -74,6 +74,10 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
             "{name}: `{input}` must hold integers, not {}",
             array.dtype
         );
+        if *input == "mask?" && array.dtype == DType::Bool {
+            // As in PyTorch, `true` takes part: the logarithm gives 0 for it, and -inf for `false`.
+            return Array::from(ops::alloc::log(array.cast(DType::F32)?.get::<f32>()?)?).to(dtype);
+        }
         array.to(fixed_type(input).unwrap_or(dtype))
     };
     let inputs = arrays.into_iter().zip(names).map(convert).collect::<Result<_>>()?;
@@ -113,8 +117,9 @@ fn working_type(operator: &Operator, arrays: &[Array]) -> DType {
     let suits = |dtype: DType| match (operator.family, operator.name) {
         ("Float", _) if !dtypes.iter().any(|own| own.is_float()) => dtype == F64,
         ("Float", _) => dtype.is_float(),
-        (_, "sum" | "cumsum") => {
-            dtype.is_float() || dtype == if dtypes == [U64] { U64 } else { I64 }
+        (_, "sum" | "cumsum" | "mm" | "mm_split_k" | "bmm" | "linear") => {
+            dtype.is_float()
+                || dtype == if dtypes.iter().all(|&own| own == U64) { U64 } else { I64 }
         }
         (family, _) => dtype != Bool || family != "Number",
     };

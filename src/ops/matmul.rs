@@ -78,8 +78,10 @@ pub fn linear_int4<T: Float>(
     // The weights are the left factor, which tensor cores take from registers.
     let (bn, bm, bk) =
         (block_size("bn"), block_size_in("bm", 8..=256), block_size_in("bk", 16..=256));
-    let steps = (2 * bytes / groups.max(1) / bk).max(1);
-    require!(2 * bytes == groups * steps * bk);
+    let group = 2 * bytes / groups.max(1);
+    require!(group * groups == 2 * bytes && group % 16 == 0);
+    require!(group % bk == 0);
+    let steps = (group / bk).max(1);
     let out = out.flatten(..-1).permute((1, 0)).tile((bn, bm));
     let x = along(x.flatten(..-1).permute((1, 0)).tile((bk, bm)), 0).expand(out.shape());
     let weight = along(weight.tile((bn, bk / 2)), 1).expand(out.shape());

@@ -128,8 +128,13 @@ fn linear_int4_scales_each_group() {
         }
         assert_refused(
             alloc::linear_int4(&x, &weight, &digits(device, &[n, 5], 2)?, None),
-            ErrorKind::Config,
-            &["groups"],
+            ErrorKind::Shape,
+            &["group % 16 == 0"],
+        );
+        let (x, weight) = (Tensor::<f16>::zeros(device, [2, 0])?, Tensor::zeros(device, [3, 0])?);
+        assert_same(
+            &alloc::linear_int4(&x, &weight, &Tensor::zeros(device, [3, 0])?, None)?,
+            [0.0; 6],
         );
         Ok(())
     });

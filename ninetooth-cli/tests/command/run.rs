@@ -123,3 +123,17 @@ fn run_multiplies_matrices() {
     place.fails("run mm @c_order @c_order --out out.npy", &["mm", "3", "4"]);
     place.fails("run conv2d @c_order @c_order --out out.npy", &["[n, c, h, w]"]);
 }
+
+#[test]
+fn run_multiplies_small_integers_without_overflow() {
+    let place = Place::new();
+    place.succeeds("run mul @int8 @int8 --out squares.npy");
+    let products = [978, 50, 850, 50, 18, 178, 850, 178, 2258];
+    place.gives("linear squares.npy squares.npy", "<i8", &[3, 3], products);
+}
+
+#[test]
+fn run_takes_a_boolean_mask_as_pytorch_does() {
+    let inputs = "@sequence @sequence @sequence @diagonal";
+    Place::new().gives(&format!("attention {inputs} --dtype f16"), "<f2", &[1, 1, 3, 4], -5..7);
+}
