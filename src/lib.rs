@@ -6,6 +6,7 @@ extern crate self as ninetooth;
 pub mod arrange;
 pub mod ops;
 
+pub use cudarc;
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use ninetooth_core::element::{Atomic, DType, Element, Float, Integer, Logical, Number};
@@ -18,8 +19,8 @@ pub use ninetooth_core::space::Config;
 pub use ninetooth_core::{Error, ErrorKind, Result};
 pub use ninetooth_macros::{application, kernel, require};
 pub use ninetooth_runtime::{
-    Cache, Call, Closure, Constexpr, Counters, Device, DeviceBuilder, Graph, Kernel, Tensor, Tune,
-    Tuned, Usage,
+    Cache, Call, Closure, Constexpr, Counters, Device, DeviceBuilder, Graph, Kernel, Miss, Plan,
+    Scope, Stream, Tensor, Tune, Tuned, Usage,
 };
 
 /// All that a kernel and its caller usually need.
@@ -45,7 +46,7 @@ pub mod traits {
         Apply, Arranged, Branch, Compare, Equate, Index, Indices, Logic, Merge, Operand, Repeat,
         Size, Sizes, Span, State, Storable, Writable,
     };
-    pub use ninetooth_runtime::{Body, Parameter, Parameters};
+    pub use ninetooth_runtime::{Body, Memory, Parameter, Parameters};
 }
 
 /// Inside `apply`, runs plain Rust while tracing: its `for`, `while` and `if` are not rewritten.

@@ -33,6 +33,8 @@ pub enum ErrorKind {
     Kernel,
     /// No config fits the device and the arguments, or a pinned one does not.
     Config,
+    /// A launch that no plan covers, on a device whose plan forbids those.
+    Unplanned,
     /// A bad environment variable or builder value.
     Setting,
     /// A device that is missing, or a driver call that failed.

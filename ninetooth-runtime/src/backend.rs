@@ -7,39 +7,19 @@ use std::time::{Duration, Instant};
 use ninetooth_core::passes::{IndexWidth, Program};
 use ninetooth_core::schedule::Mapping;
 use ninetooth_core::thread::{Kernel, Parameter};
-use ninetooth_core::{Arch, Result, Target, lower, ptx};
+use ninetooth_core::{Arch, Result, Target, error, lower, ptx};
 
 use crate::cache::Cache;
 
-/// Work and copies on one backend take effect in the order in which they are asked for.
-///
-/// Addresses come from `allocate`, and callers keep within what they allocated.
-pub trait Backend: Send + Sync {
+pub trait Backend: Any + Send + Sync {
     fn description(&self) -> &Description;
 
-    /// `bytes` is not 0. Unless `zeroed`, the contents are arbitrary.
-    fn allocate(&self, bytes: usize, zeroed: bool) -> Result<u64>;
-
-    /// Takes effect after the work that has been asked for.
-    fn free(&self, address: u64, bytes: usize);
-
-    fn upload(&self, address: u64, bytes: &[u8]) -> Result<()>;
-
-    fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
-
-    fn copy(&self, destination: u64, source: u64, bytes: usize) -> Result<()> {
-        let mut staged = vec![0; bytes];
-        self.download(source, &mut staged)?;
-        self.upload(destination, &staged)
-    }
+    /// A new queue, whose work is in no order with that of the others.
+    fn queue(&self) -> Result<Box<dyn Queue>>;
 
     /// Bytes that could still be allocated, as far as the device can tell.
     fn free_memory(&self) -> Result<usize> {
         Ok(usize::MAX)
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        Ok(())
     }
 
     fn build(&self, build: &Build<'_>) -> Result<Built>;
@@ -53,6 +33,56 @@ pub trait Backend: Send + Sync {
     fn take_ptx(&self) -> Vec<String> {
         Vec::new()
     }
+}
+
+/// Work on one queue takes effect in the order in which it is asked for.
+///
+/// Callers give addresses of live memory, and keep within it.
+pub trait Queue: Any + Send + Sync {
+    /// `bytes` is not 0. Unless `zeroed`, the contents are arbitrary.
+    fn allocate(&self, bytes: usize, zeroed: bool) -> Result<u64>;
+
+    /// Frees what any queue of the backend allocated.
+    fn free(&self, address: u64, bytes: usize);
+
+    fn upload(&self, address: u64, bytes: &[u8]) -> Result<()>;
+
+    fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
+
+    fn copy(&self, destination: u64, source: u64, bytes: usize) -> Result<()> {
+        let mut staged = vec![0; bytes];
+        self.download(source, &mut staged)?;
+        self.upload(destination, &staged)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Puts what is asked from now on after all that has been asked of `other`.
+    fn follow(&self, other: &dyn Queue) -> Result<()> {
+        other.synchronize()
+    }
+
+    /// Whether all its work is known to have ended.
+    fn is_idle(&self) -> bool {
+        true
+    }
+
+    /// Whether the application is capturing it into a graph of its own, so that nothing runs.
+    fn is_captured(&self) -> bool {
+        false
+    }
+
+    /// Keeps something alive for as long as that graph.
+    fn give_to_capture(&self, _kept: Box<dyn Send>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The backend's own type of a queue or an executable.
+pub fn own<T: Any>(object: &dyn Any) -> Result<&T> {
+    object.downcast_ref().ok_or_else(|| error!(Internal, "two kinds of device are mixed"))
 }
 
 pub struct Description {
@@ -94,7 +124,7 @@ pub struct Stage {
 pub trait Executable: Any + Send + Sync {
     /// Runs the first `programs` programs. `words` has the bits of each parameter, which describe
     /// live tensors for which the facts of the variant hold.
-    fn launch(self: Arc<Self>, programs: u32, words: &[u64]) -> Result<()>;
+    fn launch(self: Arc<Self>, queue: &dyn Queue, programs: u32, words: &[u64]) -> Result<()>;
 
     /// Whether the compiler ran out of registers.
     fn spills(&self) -> bool {
@@ -111,21 +141,21 @@ pub struct Command {
 }
 
 pub trait Sequence: Send + Sync {
-    fn run(&self) -> Result<()>;
+    fn run(&self, queue: &dyn Queue) -> Result<()>;
 
     /// Runs, waits, and gives the time that the device took.
-    fn time(&self) -> Result<Duration> {
+    fn time(&self, queue: &dyn Queue) -> Result<Duration> {
         let start = Instant::now();
-        self.run().map(|()| start.elapsed())
+        self.run(queue).and_then(|()| queue.synchronize()).map(|()| start.elapsed())
     }
 }
 
 struct InOrder(Vec<Command>);
 
 impl Sequence for InOrder {
-    fn run(&self) -> Result<()> {
+    fn run(&self, queue: &dyn Queue) -> Result<()> {
         self.0.iter().try_for_each(|command| {
-            command.executable.clone().launch(command.programs, &command.words)
+            command.executable.clone().launch(queue, command.programs, &command.words)
         })
     }
 }

@@ -9,11 +9,14 @@ use crate::backend::Backend;
 use crate::cache::Cache;
 use crate::launch::Memos;
 use crate::settings::{Choice, DeviceBuilder, Settings, Tune};
+use crate::stream::{Adopted, Lane};
+use crate::tensor::Orphan;
 use crate::{cpu, cuda, lock, offline};
 
 /// A GPU or the CPU: where tensors live and kernels run. Clones are the same device.
 ///
-/// Work on one device runs in the order in which it was asked for. On a GPU it is asynchronous:
+/// Work goes to the device's own stream, or to that of a [scope](crate::Stream::scope), and runs in the
+/// order in which it was asked for. On a GPU it is asynchronous:
 /// reading a tensor waits for it, as does [`synchronize`](Self::synchronize).
 #[derive(Clone)]
 pub struct Device(pub(crate) Arc<Inner>);
@@ -21,6 +24,11 @@ pub struct Device(pub(crate) Arc<Inner>);
 pub(crate) struct Inner {
     pub memos: Memos,
     pub backend: Box<dyn Backend>,
+    /// The device's own stream.
+    pub home: Arc<Lane>,
+    pub adopted: Mutex<Adopted>,
+    /// What could not be freed yet.
+    pub orphans: Mutex<Vec<Orphan>>,
     pub settings: Settings,
     pub cache: Cache,
     pub counters: Mutex<Counters>,
@@ -37,6 +45,10 @@ pub struct Counters {
     pub tuned: u64,
     /// Tuned configs and GPU binaries read from the disk cache.
     pub from_cache: u64,
+    /// Configs left out of a race because their output differed from that of most others.
+    pub discarded: u64,
+    /// Launches with new shapes that no [`Plan`](crate::Plan) covered, once there was one.
+    pub missed: u64,
 }
 
 impl Device {
@@ -71,7 +83,7 @@ impl Device {
 
     pub(crate) fn imagined(backend: Box<dyn Backend>) -> Result<Device> {
         let settings = Device::builder().device("cpu").tune(Tune::Off).resolve()?;
-        Ok(Device::new(backend, settings))
+        Device::new(backend, settings)
     }
 
     fn shared(settings: Settings) -> Result<Device> {
@@ -86,22 +98,26 @@ impl Device {
     }
 
     pub(crate) fn open(settings: Settings) -> Result<Device> {
-        let backend: Box<dyn Backend> = match resolve_best(settings.choice) {
-            Choice::Cuda(ordinal) => Box::new(cuda::Cuda::open(ordinal, settings.arch)?),
+        let backend: Box<dyn Backend> = match (&settings.context, resolve_best(settings.choice)) {
+            (Some(context), _) => Box::new(cuda::Cuda::within(context.clone(), settings.arch)?),
+            (_, Choice::Cuda(ordinal)) => Box::new(cuda::Cuda::open(ordinal, settings.arch)?),
             _ => Box::new(cpu::Cpu::new(settings.threads)?),
         };
-        Ok(Device::new(backend, settings))
+        Device::new(backend, settings)
     }
 
-    fn new(backend: Box<dyn Backend>, settings: Settings) -> Device {
+    pub(crate) fn new(backend: Box<dyn Backend>, settings: Settings) -> Result<Device> {
         let cache = if backend.description().real { Cache::new(&settings) } else { Cache::none() };
-        Device(Arc::new(Inner {
+        Ok(Device(Arc::new(Inner {
             memos: Memos::default(),
+            home: Lane::new(backend.queue()?),
+            adopted: Mutex::default(),
+            orphans: Mutex::default(),
             backend,
             settings,
             cache,
             counters: Mutex::default(),
-        }))
+        })))
     }
 
     /// The GPU's model, or the CPU and its number of threads.
@@ -124,9 +140,9 @@ impl Device {
         self.0.backend.description().target == Target::Cpu
     }
 
-    /// Waits for the work that has been asked for, and reports any fault in it.
+    /// Waits for the work that has been asked of the current stream, and reports any fault in it.
     pub fn synchronize(&self) -> Result<()> {
-        self.0.backend.synchronize()
+        self.lane().queue.synchronize()
     }
 
     /// The most elements that a tile may have. The first use of a device model probes it.

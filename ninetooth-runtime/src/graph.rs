@@ -1,47 +1,22 @@
 //! Recorded launches, which a GPU replays as one CUDA graph.
 
-use std::cell::RefCell;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ninetooth_core::{Result, ensure, error};
+use ninetooth_core::{Result, ensure};
 
 use crate::Device;
-use crate::backend::{Command, Sequence};
+use crate::backend::{Queue, Sequence};
+use crate::mode::{Deferral, Mode};
 use crate::tensor::Storage;
-
-thread_local! {
-    static RECORDING: RefCell<Option<Recording>> = const { RefCell::new(None) };
-}
-
-pub struct Recording {
-    device: Device,
-    pub commands: Vec<Command>,
-    pub storages: Vec<Arc<Storage>>,
-}
 
 /// Launches that can be made again at little cost to the host. It keeps their tensors alive.
 pub struct Graph {
+    device: Device,
     sequence: Box<dyn Sequence>,
-    _storages: Vec<Arc<Storage>>,
-}
-
-/// Whether this thread's launches on a device are being recorded.
-pub fn is_recording(device: &Device) -> bool {
-    RECORDING.with_borrow(|recording| recording.as_ref().is_some_and(|r| r.device == *device))
-}
-
-pub fn record(add: impl FnOnce(&mut Recording)) {
-    RECORDING.with_borrow_mut(|recording| recording.as_mut().map(add));
-}
-
-/// Ends the recording, even if its closure panics.
-struct Stop;
-
-impl Drop for Stop {
-    fn drop(&mut self) {
-        RECORDING.set(None);
-    }
+    /// Each once, with whether it is written.
+    storages: Vec<(Arc<Storage>, bool)>,
 }
 
 impl Device {
@@ -51,35 +26,37 @@ impl Device {
     /// Compiling, tuning and making tensors happen at once, as usual, and are not replayed. Reading
     /// a tensor is an error, since it would not see the recorded launches.
     pub fn record(&self, launches: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        ensure!(
-            RECORDING.with_borrow(Option::is_none),
-            Argument,
-            "this thread is already recording"
-        );
-        RECORDING.set(Some(Recording {
-            device: self.clone(),
-            commands: Vec::new(),
-            storages: Vec::new(),
-        }));
-        let _stop = Stop;
-        launches()?;
-        let recording =
-            RECORDING.take().ok_or_else(|| error!(Internal, "the recording is gone"))?;
-        Ok(Graph {
-            sequence: self.0.backend.sequence(recording.commands)?,
-            _storages: recording.storages,
-        })
+        let Deferral { commands, mut storages, .. } = Mode::Record.during(self, launches)?;
+        storages.sort_by_key(|(storage, writes)| (Arc::as_ptr(storage), !writes));
+        storages.dedup_by_key(|(storage, _)| Arc::as_ptr(storage));
+        Ok(Graph { device: self.clone(), sequence: self.0.backend.sequence(commands)?, storages })
     }
 }
 
 impl Graph {
-    /// Makes the launches, on the same tensors and with the same scalars.
+    /// Makes the launches on the current stream, on the same tensors and with the same scalars.
     pub fn replay(&self) -> Result<()> {
-        self.sequence.run()
+        self.submit(|queue| self.sequence.run(queue))
     }
 
     /// Replays, waits, and gives the time that the device took.
     pub fn time(&self) -> Result<Duration> {
-        self.sequence.time()
+        self.submit(|queue| self.sequence.time(queue))
+    }
+
+    fn submit<R>(&self, work: impl FnOnce(&dyn Queue) -> Result<R>) -> Result<R> {
+        let lane = self.device.lane();
+        ensure!(
+            Mode::of(&self.device) == Mode::Run && !lane.queue.is_captured(),
+            Argument,
+            "a graph cannot be replayed while recording, planning or capturing"
+        );
+        lane.submit(self.storages.iter().map(|(storage, writes)| (&**storage, *writes)), work)
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Graph").field(&self.device).finish()
     }
 }

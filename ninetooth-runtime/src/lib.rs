@@ -8,10 +8,12 @@ mod cuda;
 mod device;
 mod graph;
 mod launch;
+mod mode;
 mod offline;
 mod settings;
 #[cfg(feature = "simulator")]
 mod simulated;
+mod stream;
 mod tensor;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -19,10 +21,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use cache::{Cache, Tuned, Usage};
 pub use device::{Counters, Device};
 pub use graph::Graph;
-pub use launch::{Argument, Body, Call, Closure, Constexpr, Kernel, Parameter, Parameters};
+pub use launch::{
+    Argument, Body, Call, Closure, Constexpr, Kernel, Miss, Parameter, Parameters, Plan,
+};
 pub use settings::{DeviceBuilder, Tune};
 #[cfg(feature = "simulator")]
 pub use simulated::simulated_device;
+pub use stream::{Memory, Scope, Stream};
 pub use tensor::{Tensor, TensorOf};
 
 /// Locks even after a panic elsewhere: every lock here guards state that is whole between steps.

@@ -5,13 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use ninetooth_core::{Arch, Result, error};
 
-use crate::backend::{Backend, Build, Built, Description, Executable, Stage};
+use crate::backend::{Backend, Build, Built, Description, Executable, Queue, Stage};
 use crate::lock;
 
 pub struct Offline {
     arch: Arch,
     description: Description,
-    next_address: AtomicU64,
     modules: Mutex<Vec<String>>,
 }
 
@@ -20,7 +19,7 @@ struct Nothing;
 impl Offline {
     pub fn new(arch: Arch) -> Offline {
         let description = Description::imagined("offline", arch);
-        Offline { arch, description, next_address: AtomicU64::new(256), modules: Mutex::default() }
+        Offline { arch, description, modules: Mutex::default() }
     }
 }
 
@@ -29,18 +28,8 @@ impl Backend for Offline {
         &self.description
     }
 
-    fn allocate(&self, bytes: usize, _: bool) -> Result<u64> {
-        Ok(self.next_address.fetch_add(bytes.next_multiple_of(256) as u64, Ordering::Relaxed))
-    }
-
-    fn free(&self, _: u64, _: usize) {}
-
-    fn upload(&self, _: u64, _: &[u8]) -> Result<()> {
-        Ok(())
-    }
-
-    fn download(&self, _: u64, _: &mut [u8]) -> Result<()> {
-        Err(error!(Device, "the tensors of an offline device have no values"))
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(Nothing))
     }
 
     fn build(&self, build: &Build<'_>) -> Result<Built> {
@@ -57,8 +46,25 @@ impl Backend for Offline {
     }
 }
 
+impl Queue for Nothing {
+    fn allocate(&self, bytes: usize, _: bool) -> Result<u64> {
+        static NEXT: AtomicU64 = AtomicU64::new(256);
+        Ok(NEXT.fetch_add(bytes.next_multiple_of(256) as u64, Ordering::Relaxed))
+    }
+
+    fn free(&self, _: u64, _: usize) {}
+
+    fn upload(&self, _: u64, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn download(&self, _: u64, _: &mut [u8]) -> Result<()> {
+        Err(error!(Device, "the tensors of an offline device have no values"))
+    }
+}
+
 impl Executable for Nothing {
-    fn launch(self: Arc<Self>, _: u32, _: &[u64]) -> Result<()> {
+    fn launch(self: Arc<Self>, _: &dyn Queue, _: u32, _: &[u64]) -> Result<()> {
         Ok(())
     }
 }

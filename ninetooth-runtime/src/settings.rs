@@ -2,7 +2,9 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use cudarc::driver::CudaContext;
 use ninetooth_core::{Arch, Result, ensure, error};
 
 use crate::Device;
@@ -27,12 +29,15 @@ pub enum Tune {
 #[must_use]
 pub struct DeviceBuilder {
     device: Option<String>,
+    context: Option<Arc<CudaContext>>,
     cache_dir: Option<PathBuf>,
     cache_mib: Option<u64>,
     tune: Option<Tune>,
     dump_dir: Option<PathBuf>,
     arch: Option<String>,
     max_configs: Option<usize>,
+    tuning_mib: Option<u64>,
+    max_modules: Option<usize>,
     threads: Option<usize>,
 }
 
@@ -47,6 +52,7 @@ pub enum Choice {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub choice: Choice,
+    pub context: Option<Arc<CudaContext>>,
     /// `None` where the user has no cache folder.
     pub cache_dir: Option<PathBuf>,
     /// In bytes.
@@ -55,13 +61,24 @@ pub struct Settings {
     pub dump_dir: Option<PathBuf>,
     pub arch: Option<Arch>,
     pub max_configs: Option<usize>,
+    /// In bytes.
+    pub tuning_limit: usize,
+    pub max_modules: usize,
     pub threads: Option<usize>,
 }
 
 impl DeviceBuilder {
     /// `"cpu"`, `"cuda"` or `"cuda:N"`, as `NINETOOTH_DEVICE`. By default the first GPU, else the CPU.
     pub fn device(self, name: &str) -> Self {
-        Self { device: Some(name.to_owned()), ..self }
+        Self { device: Some(name.to_owned()), context: None, ..self }
+    }
+
+    /// The GPU of one of the application's CUDA contexts. The primary context needs no such call.
+    pub fn context(self, context: &Arc<CudaContext>) -> Self {
+        Self {
+            context: Some(context.clone()),
+            ..self.device(&format!("cuda:{}", context.ordinal()))
+        }
     }
 
     /// The cache's folder, as `NINETOOTH_CACHE_DIR`.
@@ -95,6 +112,17 @@ impl DeviceBuilder {
         Self { max_configs: Some(count), ..self }
     }
 
+    /// The most memory that a tuning may take: by default 8,192 MiB. It never takes over half of what is
+    /// free. Where that is too little, the cost model's choice runs.
+    pub fn tuning_mib(self, mebibytes: u64) -> Self {
+        Self { tuning_mib: Some(mebibytes), ..self }
+    }
+
+    /// The most compiled variants that stay loaded, beside those of plans and graphs: by default 2,048.
+    pub fn max_modules(self, count: usize) -> Self {
+        Self { max_modules: Some(count), ..self }
+    }
+
     /// The threads that the CPU device runs on: by default, one for each core.
     pub fn threads(self, count: usize) -> Self {
         Self { threads: Some(count), ..self }
@@ -107,6 +135,7 @@ impl DeviceBuilder {
 
     pub(crate) fn resolve(self) -> Result<Settings> {
         ensure!(self.max_configs != Some(0), Setting, "`max_configs` must be at least 1");
+        ensure!(self.max_modules != Some(0), Setting, "`max_modules` must be at least 1");
         let threads = self.threads.unwrap_or(1);
         ensure!(
             (1..=4096).contains(&threads),
@@ -133,7 +162,11 @@ impl DeviceBuilder {
             tune: tune.unwrap_or_default(),
             dump_dir: path(self.dump_dir, "NINETOOTH_DUMP"),
             arch: setting(self.arch, "NINETOOTH_ARCH", str::parse)?,
+            context: self.context,
             max_configs: self.max_configs,
+            tuning_limit: usize::try_from(self.tuning_mib.unwrap_or(8192).saturating_mul(1 << 20))
+                .unwrap_or(usize::MAX),
+            max_modules: self.max_modules.unwrap_or(2048),
             threads: self.threads,
         })
     }

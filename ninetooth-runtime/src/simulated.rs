@@ -1,20 +1,24 @@
 //! A GPU that the thread IR's simulator stands in for.
+//!
+//! The device's own stream runs its work at once. Every other one leaves it until something waits for
+//! it, so that a missing wait between streams gives a wrong result.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ninetooth_core::simulator::{GlobalMemory, simulate};
 use ninetooth_core::thread::Kernel;
 use ninetooth_core::{Arch, Result};
 
-use crate::backend::{Backend, Build, Built, Description, Executable, Stage};
+use crate::backend::{Backend, Build, Built, Description, Executable, Queue, Stage, own};
 use crate::{Device, lock};
 
 /// A device that runs the code for a target, such as `"sm_90a"`, and keeps its PTX.
 pub fn simulated_device(arch: &str) -> Result<Device> {
     let arch = arch.parse()?;
-    let (description, (memory, modules)) =
+    let (description, (memory, modules, has_queue)) =
         (Description::imagined("simulated", arch), Default::default());
-    Device::imagined(Box::new(Simulated { arch, description, memory, modules }))
+    Device::imagined(Box::new(Simulated { arch, description, memory, modules, has_queue }))
 }
 
 struct Simulated {
@@ -22,11 +26,15 @@ struct Simulated {
     description: Description,
     memory: Arc<Mutex<GlobalMemory>>,
     modules: Mutex<Vec<String>>,
+    has_queue: AtomicBool,
 }
 
-struct Simulation {
-    kernel: Kernel,
+type Work = Box<dyn FnOnce(&mut GlobalMemory) -> Result<()> + Send>;
+
+struct Backlog {
     memory: Arc<Mutex<GlobalMemory>>,
+    lazy: bool,
+    pending: Mutex<Vec<Work>>,
 }
 
 impl Backend for Simulated {
@@ -34,21 +42,9 @@ impl Backend for Simulated {
         &self.description
     }
 
-    fn allocate(&self, bytes: usize, zeroed: bool) -> Result<u64> {
-        let address = lock(&self.memory).allocate(bytes);
-        self.upload(address, &vec![0; if zeroed { bytes } else { 0 }]).map(|()| address)
-    }
-
-    fn free(&self, address: u64, _: usize) {
-        lock(&self.memory).free(address);
-    }
-
-    fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        lock(&self.memory).upload(address, bytes)
-    }
-
-    fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        lock(&self.memory).download(address, bytes)
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        let lazy = self.has_queue.swap(true, Ordering::Relaxed);
+        Ok(Box::new(Backlog { memory: self.memory.clone(), lazy, pending: Mutex::default() }))
     }
 
     fn build(&self, build: &Build<'_>) -> Result<Built> {
@@ -56,7 +52,7 @@ impl Backend for Simulated {
         lock(&self.modules).push(module.text.clone());
         let stage = |kernel: Kernel| Stage {
             parameters: kernel.parameters.clone(),
-            executable: Arc::new(Simulation { kernel, memory: self.memory.clone() }),
+            executable: Arc::new(kernel),
         };
         Ok(Built {
             stages: kernels.into_iter().map(stage).collect(),
@@ -70,8 +66,51 @@ impl Backend for Simulated {
     }
 }
 
-impl Executable for Simulation {
-    fn launch(self: Arc<Self>, programs: u32, words: &[u64]) -> Result<()> {
-        simulate(&self.kernel, programs, words, &mut lock(&self.memory))
+impl Backlog {
+    fn ask(
+        &self,
+        work: impl FnOnce(&mut GlobalMemory) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        lock(&self.pending).push(Box::new(work));
+        if self.lazy { Ok(()) } else { self.synchronize() }
+    }
+}
+
+impl Queue for Backlog {
+    fn allocate(&self, bytes: usize, zeroed: bool) -> Result<u64> {
+        let address = lock(&self.memory).allocate(bytes);
+        let zeros = vec![0; if zeroed { bytes } else { 0 }];
+        self.ask(move |memory| memory.upload(address, &zeros)).map(|()| address)
+    }
+
+    fn free(&self, address: u64, _: usize) {
+        let free = move |memory: &mut GlobalMemory| {
+            memory.free(address);
+            Ok(())
+        };
+        self.ask(free).ok();
+    }
+
+    fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.synchronize().and_then(|()| lock(&self.memory).upload(address, bytes))
+    }
+
+    fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.synchronize().and_then(|()| lock(&self.memory).download(address, bytes))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        lock(&self.pending).drain(..).try_for_each(|work| work(&mut lock(&self.memory)))
+    }
+
+    fn is_idle(&self) -> bool {
+        lock(&self.pending).is_empty()
+    }
+}
+
+impl Executable for Kernel {
+    fn launch(self: Arc<Self>, queue: &dyn Queue, programs: u32, words: &[u64]) -> Result<()> {
+        let words = words.to_vec();
+        own::<Backlog>(queue)?.ask(move |memory| simulate(&self, programs, &words, memory))
     }
 }

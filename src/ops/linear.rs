@@ -68,7 +68,7 @@ fn multiply<T: Number, U: Number>(
         return kernels::mm(a, b, bias, finish, out);
     };
     let m = a.len() / k.max(1);
-    if k >= 2048 && m.div_ceil(64) * n.div_ceil(32) <= 48 {
+    if k >= 2048 && m.div_ceil(64) * n.div_ceil(32) <= 48 && !a.device().holds_one_config() {
         return kernels::mm_split_k(a, b, bias, finish, out);
     }
     // A factor that many programs read repays a copy.

@@ -309,3 +309,69 @@ fn the_dump_folder_gets_each_kernel() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_candidate_that_disagrees_with_the_others_is_discarded() -> Result<()> {
+    /// At one block size it skips its work, and so would win.
+    #[kernel]
+    fn flawed(x: &Tensor<f32>, out: &mut Tensor<f32>) {
+        let block = block_size_in("block", 64..=512);
+        apply((x.tile(block), out.tile(block)), |x, out| {
+            if block != 256 {
+                // Differences in the last bits are no disagreement.
+                out.store(x.load().exp().log() + block.to::<f32>() * 1e-7);
+            }
+        });
+    }
+    let folder = tempdir().unwrap();
+    let device = open(folder.path(), Tune::Full);
+    let (x, mut out) = (digits::<f32>(&device, &[2000], 0)?, Tensor::zeros(&device, [2000])?);
+    let call = Flawed::call(&x, &mut out).pin(&Config::new().with("warps", 2));
+    assert_ne!(call.config()?.get("block"), Some(256));
+    assert_eq!(device.counters().discarded, 1);
+    Ok(())
+}
+
+#[test]
+fn no_candidate_of_an_operator_is_discarded() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let device = builder().cache_dir(folder.path()).tune(Tune::On).build()?;
+    let x = Tensor::<bf16>::randn(&device, [48, 320], 0)?;
+    alloc::linear(&x, &alloc::softmax(&x)?, None)?;
+    alloc::sum(&x, None).and(alloc::cumsum(&x, 1)).and(alloc::argmax(&x, Some(1)))?;
+    assert_eq!((device.counters().tuned, device.counters().discarded), (5, 0));
+    Ok(())
+}
+
+#[test]
+fn past_its_budget_the_tuner_leaves_it_to_the_model() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let device =
+        builder().cache_dir(folder.path()).tune(Tune::On).max_configs(2).tuning_mib(1).build()?;
+    activate(&device, 5000)?;
+    assert_eq!((device.counters().tuned, device.cache().configs()?.len()), (0, 0));
+    activate(&device, 3000)?;
+    assert_eq!(device.counters().tuned, 1);
+    Ok(())
+}
+
+#[test]
+fn candidates_run_on_the_values_of_the_callers_inputs() -> Result<()> {
+    /// Only a count of 5 makes one config differ from the others.
+    #[kernel]
+    fn counted(count: &Tensor<i32>, out: &mut Tensor<i32>) {
+        let block = block_size_in("block", 64..=256);
+        apply(out.tile(block), |out| {
+            out.store(select(count.at(0).load() == 5 && block == 64, 1, 2))
+        });
+    }
+    for (sample, discarded) in [(4, 0), (5, 1)] {
+        let folder = tempdir().unwrap();
+        let device = open(folder.path(), Tune::Full);
+        let (count, mut out) = (vector(&device, &[sample])?, Tensor::zeros(&device, [999])?);
+        let warps = Config::new().with("warps", 1);
+        device.plan([()]).prepare(|()| Counted::call(&count, &mut out).pin(&warps).launch())?;
+        assert_eq!(device.counters().discarded, discarded);
+    }
+    Ok(())
+}

@@ -6,6 +6,7 @@ use crate::trace::{Argument, Source, Trace};
 use crate::{Error, Result, error, limits};
 
 /// The arguments of one launch, checked against a trace.
+#[derive(Clone)]
 pub struct Binding {
     /// Indexed by `Var::Argument`.
     pub values: Vec<i64>,
@@ -14,13 +15,13 @@ pub struct Binding {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Facts {
-    symbols: Vec<Fact>,
+    pub(super) symbols: Vec<Fact>,
     /// For each tensor, in bytes.
     pub alignments: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Fact {
+pub(super) enum Fact {
     Exactly(i64),
     /// A stride that is the next dimension's size times its stride, or 1 if it is the last.
     Packed,
@@ -73,11 +74,10 @@ impl Facts {
                 .map(|(size, _)| size)
         });
         let contiguous = named_in(contiguous, values.len());
-        let types = trace.stages.iter().flat_map(|stage| &stage.function.types);
-        let in_tiles = named_in(types.flat_map(|ty| &ty.shape), values.len());
+        let in_tiles = in_tiles(trace);
         let fact = |(index, symbol): (usize, &crate::trace::ArgumentSymbol)| {
             let value = values[index];
-            let unit = 1 << value.trailing_zeros().min(4);
+            let unit = unit_of(value);
             let unit = match symbol.source {
                 Source::Stride { tensor, axis } => {
                     let (shape, strides, _) = geometry(tensor);
@@ -112,7 +112,8 @@ impl Facts {
     /// The values of the symbols of specialised code, which counts each in its own unit.
     pub fn reduce(&self, values: &[i64]) -> Vec<i64> {
         let reduce = |(fact, &value): (&Fact, &i64)| match fact {
-            Fact::Multiple { unit, .. } => value / unit,
+            // Only the stride of a dimension of size 1 can be out of range, and it is never used.
+            Fact::Multiple { unit, low, .. } => (value / unit).max(*low),
             _ => value,
         };
         self.symbols.iter().zip(values).map(reduce).collect()
@@ -155,6 +156,17 @@ fn is_packed(shape: &[usize], strides: &[usize], axis: usize) -> bool {
     shape[axis] == 1
         || Some(strides[axis])
             == next.map_or(Some(1), |next| shape[next].checked_mul(strides[next]))
+}
+
+/// The power of two up to 16 that divides a value.
+pub(super) fn unit_of(value: i64) -> i64 {
+    1 << value.trailing_zeros().min(4)
+}
+
+/// For each symbol, whether the shape of a tile has it.
+pub(super) fn in_tiles(trace: &Trace) -> Vec<bool> {
+    let types = trace.stages.iter().flat_map(|stage| &stage.function.types);
+    named_in(types.flat_map(|ty| &ty.shape), trace.signature.symbols.len())
 }
 
 fn named_in<'a>(exprs: impl Iterator<Item = &'a Expr>, count: usize) -> Vec<bool> {

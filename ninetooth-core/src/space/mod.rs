@@ -4,6 +4,7 @@
 mod config;
 mod cost;
 mod facts;
+mod general;
 mod inequalities;
 mod products;
 mod rank;
@@ -13,7 +14,7 @@ mod sketch;
 
 pub use config::{Config, Point};
 pub use facts::{Binding, Facts};
-
+pub use general::Common;
 pub use rank::{Ranked, shortlist, siblings};
 
 use crate::schedule::Mapping;

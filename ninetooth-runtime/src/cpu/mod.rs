@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use ninetooth_core::{Result, Target, error};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::backend::{Backend, Build, Built, Description, Executable, Stage};
+use crate::backend::{Backend, Build, Built, Description, Executable, Queue, Stage};
 use crate::lock;
 use routine::Routine;
 use worker::Worker;
@@ -81,28 +81,8 @@ impl Backend for Cpu {
         &self.description
     }
 
-    fn allocate(&self, bytes: usize, _: bool) -> Result<u64> {
-        memory::allocate(bytes)
-    }
-
-    fn free(&self, address: u64, bytes: usize) {
-        // SAFETY: the caller allocated it, and launches end before they return.
-        unsafe { memory::free(address, bytes) };
-    }
-
-    fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.copy(address, bytes.as_ptr().expose_provenance() as u64, bytes.len())
-    }
-
-    fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        self.copy(bytes.as_mut_ptr().expose_provenance() as u64, address, bytes.len())
-    }
-
-    fn copy(&self, destination: u64, source: u64, bytes: usize) -> Result<()> {
-        let _turn = lock(&self.cores.turn);
-        // SAFETY: the caller owns both, and the lock keeps launches away.
-        unsafe { memory::copy(destination, source, bytes) };
-        Ok(())
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(self.cores.clone()))
     }
 
     fn build(&self, build: &Build<'_>) -> Result<Built> {
@@ -121,8 +101,35 @@ impl Backend for Cpu {
     }
 }
 
+/// Work ends before the call that asks for it returns, so all queues are one.
+impl Queue for Arc<Cores> {
+    fn allocate(&self, bytes: usize, _: bool) -> Result<u64> {
+        memory::allocate(bytes)
+    }
+
+    fn free(&self, address: u64, bytes: usize) {
+        // SAFETY: the caller allocated it, and launches end before they return.
+        unsafe { memory::free(address, bytes) };
+    }
+
+    fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.copy(address, bytes.as_ptr().expose_provenance() as u64, bytes.len())
+    }
+
+    fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.copy(bytes.as_mut_ptr().expose_provenance() as u64, address, bytes.len())
+    }
+
+    fn copy(&self, destination: u64, source: u64, bytes: usize) -> Result<()> {
+        let _turn = lock(&self.turn);
+        // SAFETY: the caller owns both, and the lock keeps launches away.
+        unsafe { memory::copy(destination, source, bytes) };
+        Ok(())
+    }
+}
+
 impl Executable for Interpreted {
-    fn launch(self: Arc<Self>, programs: u32, words: &[u64]) -> Result<()> {
+    fn launch(self: Arc<Self>, _: &dyn Queue, programs: u32, words: &[u64]) -> Result<()> {
         let _turn = lock(&self.cores.turn);
         let (programs, helpers) = (
             u64::from(programs),

@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 use std::sync::LazyLock;
 
-use cudarc::driver::sys::{self, CUevent, CUgraph, CUgraphNode, CUresult};
+use cudarc::driver::sys::{self, CUevent, CUgraph, CUgraphNode, CUresult, CUstream};
 use libloading::Library;
 use ninetooth_core::{Error, ErrorKind, Result, ensure, error};
 
@@ -18,10 +18,21 @@ type ElapsedTime = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
 type AddDependencies =
     unsafe extern "C" fn(CUgraph, &CUgraphNode, &CUgraphNode, &[u8; 8], usize) -> CUresult;
 
+type CaptureInfo = unsafe extern "C" fn(
+    CUstream,
+    *mut c_int,
+    *mut u64,
+    *mut CUgraph,
+    *mut *const CUgraphNode,
+    *mut usize,
+) -> CUresult;
+
 pub struct Driver {
     pub version: c_int,
     /// The newest bindings name a later version of this, which drivers before 12.8 lack.
     pub elapsed_time: ElapsedTime,
+    /// Likewise, before 12.3.
+    pub capture_info: CaptureInfo,
     /// Edges with a type, from CUDA 12.3 on.
     pub add_dependencies: Option<AddDependencies>,
     _library: Library,
@@ -40,28 +51,28 @@ fn load() -> Result<Driver> {
     };
     let mut version = 0;
     // SAFETY: the library is the driver, and the symbols have these signatures in `cuda.h`.
-    let (elapsed_time, add_dependencies, library) = unsafe {
+    let driver = unsafe {
         let library = Library::new(name).map_err(missing)?;
         let get_version =
             library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuDriverGetVersion");
         get_version.map_err(missing)?(&mut version);
-        let add_dependencies =
-            library.get::<AddDependencies>("cuGraphAddDependencies_v2").map(|symbol| *symbol).ok();
-        (
-            *library.get::<ElapsedTime>("cuEventElapsedTime").map_err(missing)?,
-            add_dependencies,
-            library,
-        )
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        ensure!(
+            version >= OLDEST,
+            Device,
+            "the NVIDIA driver is for CUDA {major}.{minor}, and ninetooth needs 12.0"
+        );
+        Driver {
+            version,
+            elapsed_time: *library.get("cuEventElapsedTime").map_err(missing)?,
+            capture_info: *library.get("cuStreamGetCaptureInfo_v2").map_err(missing)?,
+            add_dependencies: library.get("cuGraphAddDependencies_v2").map(|symbol| *symbol).ok(),
+            _library: library,
+        }
     };
-    let (major, minor) = (version / 1000, version % 1000 / 10);
-    ensure!(
-        version >= OLDEST,
-        Device,
-        "the NVIDIA driver is for CUDA {major}.{minor}, and ninetooth needs 12.0"
-    );
     // SAFETY: the driver is there, and this call has no precondition.
     check("starting the NVIDIA driver", unsafe { sys::cuInit(0) })?;
-    Ok(Driver { version, elapsed_time, add_dependencies, _library: library })
+    Ok(driver)
 }
 
 /// `doing` completes "while ...".

@@ -11,11 +11,12 @@ use ninetooth_core::{Result, ensure, error};
 use smallvec::SmallVec;
 
 use super::module::Module;
+use super::stream::Stream;
 use super::{Cuda, check, tensor_map};
-use crate::backend::Executable;
+use crate::backend::{Executable, Queue, own};
 
 pub struct Function {
-    module: Arc<Module>,
+    _module: Arc<Module>,
     pub handle: CUfunction,
     pub threads: u32,
     pub shared_bytes: u32,
@@ -58,7 +59,7 @@ impl Function {
             check("reserving shared memory", sys::cuFuncSetAttribute(handle, dynamic, shared))?;
         }
         let mut function = Function {
-            module: module.clone(),
+            _module: module.clone(),
             handle,
             threads: kernel.threads as u32,
             shared_bytes: shared as u32,
@@ -138,7 +139,7 @@ impl Function {
 }
 
 impl Executable for Function {
-    fn launch(self: Arc<Self>, programs: u32, words: &[u64]) -> Result<()> {
+    fn launch(self: Arc<Self>, queue: &dyn Queue, programs: u32, words: &[u64]) -> Result<()> {
         let value = {
             // SAFETY: it is a union of plain integers and pointers.
             let mut value: sys::CUlaunchAttributeValue = unsafe { mem::zeroed() };
@@ -148,7 +149,7 @@ impl Executable for Function {
         let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         let mut attribute = sys::CUlaunchAttribute { id, pad: [0; 4], value };
         let config = CUlaunchConfig {
-            hStream: self.module.stream.enter()?,
+            hStream: own::<Stream>(queue)?.enter()?,
             attrs: &mut attribute,
             numAttrs: self.dependent_launch.into(),
             ..self.config(programs)

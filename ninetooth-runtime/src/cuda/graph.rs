@@ -1,20 +1,20 @@
 //! Commands as a CUDA graph.
 
-use std::any::Any;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUevent_flags, CUgraph, CUgraphExec, CUgraphNode};
-use ninetooth_core::{Result, error};
+use ninetooth_core::Result;
 
 use super::function::Function;
-use super::{Stream, check, checked, driver};
-use crate::backend::{Command, Sequence};
+use super::stream::Stream;
+use super::{Context, check, checked, driver};
+use crate::backend::{Command, Queue, Sequence, own};
 use crate::lock;
 
 pub struct Graph {
-    stream: Stream,
+    context: Arc<Context>,
     handle: Mutex<Handle>,
     /// They keep their modules loaded.
     _commands: Vec<Command>,
@@ -28,8 +28,8 @@ unsafe impl Send for Handle {}
 impl Graph {
     /// Adds the nodes one by one. A stream capture would fail, and fail the application, whenever
     /// another thread synchronised the context.
-    pub fn new(stream: &Stream, commands: Vec<Command>) -> Result<Graph> {
-        stream.enter()?;
+    pub fn new(context: &Arc<Context>, commands: Vec<Command>) -> Result<Graph> {
+        context.enter()?;
         let (mut graph, mut handle) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the graph is destroyed once, after the driver has made what it needs of it.
         unsafe {
@@ -44,7 +44,7 @@ impl Graph {
             made?;
         }
         Ok(Graph {
-            stream: stream.clone(),
+            context: context.clone(),
             handle: Mutex::new(Handle(handle)),
             _commands: commands,
         })
@@ -62,9 +62,7 @@ unsafe fn append(
 ) -> Result<CUgraphNode> {
     /// A `CUgraphEdgeData` from the programmatic port, of the programmatic type: a dependent launch.
     const OVERLAPPING: [u8; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
-    let function = (&*command.executable as &dyn Any).downcast_ref::<Function>();
-    let function =
-        function.ok_or_else(|| error!(Internal, "a command is for another kind of device"))?;
+    let function = own::<Function>(&*command.executable)?;
     let overlap = driver()?.add_dependencies.filter(|_| function.dependent_launch);
     let after = if overlap.is_some() { &[] } else { last.as_slice() };
     let mut node = ptr::null_mut();
@@ -95,27 +93,18 @@ unsafe fn append(
 }
 
 impl Sequence for Graph {
-    fn run(&self) -> Result<()> {
+    fn run(&self, queue: &dyn Queue) -> Result<()> {
         // SAFETY: the graph's modules are held here, and its memory by whoever holds this.
         check("replaying a graph", unsafe {
-            sys::cuGraphLaunch(lock(&self.handle).0, self.stream.enter()?)
+            sys::cuGraphLaunch(lock(&self.handle).0, own::<Stream>(queue)?.enter()?)
         })
     }
 
-    fn time(&self) -> Result<Duration> {
-        let event = || {
-            checked(
-                "making an event",
-                self.stream.0.context().new_event(Some(CUevent_flags::CU_EVENT_DEFAULT)),
-            )
-        };
-        let (start, end, mut milliseconds) = (event()?, event()?, 0.0);
-        checked("recording an event", start.record(&self.stream.0))?;
-        self.run()?;
-        checked(
-            "waiting for the GPU",
-            end.record(&self.stream.0).and_then(|()| end.synchronize()),
-        )?;
+    fn time(&self, queue: &dyn Queue) -> Result<Duration> {
+        let event = || own::<Stream>(queue)?.event(CUevent_flags::CU_EVENT_DEFAULT);
+        let (start, mut milliseconds) = (event()?, 0.0);
+        let end = self.run(queue).and_then(|()| event())?;
+        checked("waiting for the GPU", end.synchronize())?;
         // SAFETY: both events are alive, and have happened.
         check("timing", unsafe {
             (driver()?.elapsed_time)(&mut milliseconds, start.cu_event(), end.cu_event())
@@ -126,7 +115,7 @@ impl Sequence for Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        if self.stream.enter().is_ok() {
+        if self.context.enter().is_ok() {
             // SAFETY: the driver frees a graph that is still running once it ends.
             unsafe { sys::cuGraphExecDestroy(lock(&self.handle).0) };
         }

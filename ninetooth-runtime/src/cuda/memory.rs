@@ -1,18 +1,20 @@
-//! Device memory, allocated and freed in the order of the stream.
+//! Device memory, allocated and freed in the order of a stream.
 
 use std::ptr;
+use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool};
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool, CUstream};
 use ninetooth_core::Result;
 
-use super::{Stream, check};
+use super::{check, checked};
 
 /// Freed bytes that the pool keeps, so that outputs and scratch cost no call into the system.
 const KEPT: u64 = 1 << 30;
 
 /// A pool of our own, since the device's default one has settings that belong to the application.
 pub struct Pool {
-    stream: Stream,
+    context: Arc<CudaContext>,
     /// Null where the device has no pools.
     handle: CUmemoryPool,
 }
@@ -35,14 +37,15 @@ struct Properties {
 const _: () = assert!(size_of::<Properties>() == size_of::<sys::CUmemPoolProps>());
 
 impl Pool {
-    pub fn new(stream: &Stream) -> Result<Pool> {
-        let mut pool = Pool { stream: stream.clone(), handle: ptr::null_mut() };
-        if stream.0.context().has_async_alloc() {
+    pub fn new(context: &Arc<CudaContext>) -> Result<Pool> {
+        checked("entering the CUDA context", context.bind_to_thread())?;
+        let mut pool = Pool { context: context.clone(), handle: ptr::null_mut() };
+        if context.has_async_alloc() {
             let properties = Properties {
                 allocation_type: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as i32,
                 handle_types: 0,
                 location_type: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
-                location: stream.0.context().cu_device(),
+                location: context.cu_device(),
                 reserved: [0; 9],
             };
             let (threshold, mut kept) =
@@ -62,8 +65,8 @@ impl Pool {
         Ok(pool)
     }
 
-    pub fn allocate(&self, bytes: usize) -> Result<u64> {
-        let (stream, mut address) = (self.stream.enter()?, 0);
+    pub fn allocate(&self, stream: CUstream, bytes: usize) -> Result<u64> {
+        let mut address = 0;
         // SAFETY: the context is current, and the pool and stream are alive.
         let status = unsafe {
             match self.handle.is_null() {
@@ -77,10 +80,8 @@ impl Pool {
         Ok(address)
     }
 
-    /// A failure here means that the context is lost, which the next call reports.
-    pub fn free(&self, address: u64) {
-        let Ok(stream) = self.stream.enter() else { return };
-        // SAFETY: the address came from `allocate`, and all work on it is on this stream.
+    pub fn free(&self, stream: CUstream, address: u64) {
+        // SAFETY: the address came from `allocate`, and this stream follows all work on it.
         unsafe {
             if self.handle.is_null() {
                 sys::cuStreamSynchronize(stream);
@@ -94,8 +95,8 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        if !self.handle.is_null() && self.stream.synchronize().is_ok() {
-            // SAFETY: every storage holds its device, so none is left.
+        if !self.handle.is_null() && self.context.bind_to_thread().is_ok() {
+            // SAFETY: every storage holds its device, so none is left, and the driver waits for frees.
             unsafe { sys::cuMemPoolDestroy(self.handle) };
         }
     }

@@ -1,42 +1,44 @@
-//! The CUDA backend: one stream of a GPU's primary context, through the driver alone.
+//! The CUDA backend: streams of one context, through the driver alone.
 
+mod capture;
 mod driver;
 mod function;
 mod graph;
 mod memory;
 mod module;
+mod stream;
 mod tensor_map;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::CUdevice_attribute::*;
-use cudarc::driver::sys::{self, CUstream};
+
 use cudarc::driver::{CudaContext, CudaStream};
 use ninetooth_core::{Arch, Result, Target, ensure};
 
-use crate::backend::{Backend, Build, Built, Command, Description, Sequence};
+use crate::backend::{Backend, Build, Built, Command, Description, Queue, Sequence};
 use driver::{check, checked, driver};
 
+pub use capture::Relaxed;
+
 pub struct Cuda {
-    stream: Stream,
-    pool: memory::Pool,
+    context: Arc<Context>,
     arch: Arch,
     description: Description,
 }
 
-/// A stream, which keeps its context alive.
-#[derive(Clone)]
-pub struct Stream(Arc<CudaStream>);
+/// What the streams and modules of one device share.
+pub struct Context {
+    handle: Arc<CudaContext>,
+    pool: memory::Pool,
+    /// Every stream that is in use, or may still have work.
+    streams: Mutex<Vec<Arc<stream::Handle>>>,
+}
 
-impl Stream {
-    /// Makes the context this thread's, as every call into the driver needs, and gives the stream.
-    fn enter(&self) -> Result<CUstream> {
-        checked("entering the CUDA context", self.0.context().bind_to_thread())?;
-        Ok(self.0.cu_stream())
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        checked("waiting for the GPU", self.0.synchronize())
+impl Context {
+    /// Makes the context this thread's, as every call into the driver needs.
+    fn enter(&self) -> Result<()> {
+        checked("entering the CUDA context", self.handle.bind_to_thread())
     }
 }
 
@@ -58,17 +60,20 @@ pub fn is_available() -> bool {
 }
 
 impl Cuda {
+    /// In the primary context of a GPU.
     pub fn open(ordinal: usize, arch: Option<Arch>) -> Result<Cuda> {
-        let version = driver()?.version;
+        driver()?;
         let count = checked("counting GPUs", CudaContext::device_count())?;
         ensure!(
             ordinal < count as usize,
             Device,
             "there is no GPU {ordinal}: the driver has {count}"
         );
-        let context = checked("opening the GPU", CudaContext::new(ordinal))?;
-        // SAFETY: only `CudaSlice`s rely on event tracking, and we make none with this handle.
-        unsafe { context.disable_event_tracking() };
+        Cuda::within(checked("opening the GPU", CudaContext::new(ordinal))?, arch)
+    }
+
+    pub fn within(context: Arc<CudaContext>, arch: Option<Arch>) -> Result<Cuda> {
+        let version = driver()?.version;
         let attribute = |attribute| {
             checked("asking about the GPU", context.attribute(attribute))
                 .map(|value| value as usize)
@@ -100,8 +105,31 @@ impl Cuda {
             shared_limit: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             real: true,
         };
-        let stream = Stream(checked("making a stream", context.new_stream())?);
-        Ok(Cuda { pool: memory::Pool::new(&stream)?, stream, arch, description })
+        let pool = memory::Pool::new(&context)?;
+        let context = Arc::new(Context { handle: context, pool, streams: Mutex::default() });
+        Ok(Cuda { context, arch, description })
+    }
+
+    /// The handle of one of the application's streams, if work can go there.
+    pub fn check_stream(&self, stream: &CudaStream) -> Result<usize> {
+        const PER_THREAD: usize = 2;
+        ensure!(
+            *stream.context() == self.context.handle,
+            Argument,
+            "the stream is of another CUDA context: give that to `Device::builder().context(..)`"
+        );
+        let handle = stream.cu_stream().addr();
+        ensure!(
+            handle != PER_THREAD,
+            Argument,
+            "the per-thread stream is another one on each thread: use `new_stream`"
+        );
+        Ok(handle)
+    }
+
+    /// A queue on a stream that has been checked.
+    pub fn adopt(&self, stream: &Arc<CudaStream>) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(stream::Stream::adopt(&self.context, stream)?))
     }
 }
 
@@ -110,60 +138,12 @@ impl Backend for Cuda {
         &self.description
     }
 
-    fn allocate(&self, bytes: usize, zeroed: bool) -> Result<u64> {
-        let address = self.pool.allocate(bytes)?;
-        if zeroed {
-            // SAFETY: the bytes have just been allocated on this stream.
-            let status =
-                unsafe { sys::cuMemsetD8Async(address, 0, bytes, self.stream.0.cu_stream()) };
-            check("zeroing memory", status).inspect_err(|_| self.pool.free(address))?;
-        }
-        Ok(address)
-    }
-
-    fn free(&self, address: u64, _: usize) {
-        self.pool.free(address);
-    }
-
-    fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        // SAFETY: the caller owns the destination, and the source outlives the wait below.
-        let status = unsafe {
-            sys::cuMemcpyHtoDAsync_v2(
-                address,
-                bytes.as_ptr().cast(),
-                bytes.len(),
-                self.stream.enter()?,
-            )
-        };
-        check("copying to the GPU", status).and(self.stream.synchronize())
-    }
-
-    fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller owns the source, and the destination outlives the wait below.
-        let status = unsafe {
-            sys::cuMemcpyDtoHAsync_v2(
-                bytes.as_mut_ptr().cast(),
-                address,
-                bytes.len(),
-                self.stream.enter()?,
-            )
-        };
-        check("copying from the GPU", status).and(self.stream.synchronize())
-    }
-
-    fn copy(&self, destination: u64, source: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller owns both, and frees are ordered after this on the stream.
-        check("copying on the GPU", unsafe {
-            sys::cuMemcpyDtoDAsync_v2(destination, source, bytes, self.stream.enter()?)
-        })
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(stream::Stream::new(&self.context)?))
     }
 
     fn free_memory(&self) -> Result<usize> {
-        checked("asking about memory", self.stream.0.context().mem_get_info()).map(|(free, _)| free)
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        self.stream.synchronize()
+        checked("asking about memory", self.context.handle.mem_get_info()).map(|(free, _)| free)
     }
 
     fn build(&self, build: &Build<'_>) -> Result<Built> {
@@ -171,6 +151,6 @@ impl Backend for Cuda {
     }
 
     fn sequence(&self, commands: Vec<Command>) -> Result<Box<dyn Sequence>> {
-        Ok(Box::new(graph::Graph::new(&self.stream, commands)?))
+        Ok(Box::new(graph::Graph::new(&self.context, commands)?))
     }
 }

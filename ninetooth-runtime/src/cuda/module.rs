@@ -9,11 +9,11 @@ use ninetooth_core::thread::Kernel;
 use ninetooth_core::{Error, Hash, Result};
 
 use super::function::Function;
-use super::{Cuda, Stream, check};
+use super::{Context, Cuda, check};
 use crate::backend::{Build, Built, Executable, Stage};
 
 pub struct Module {
-    pub stream: Stream,
+    context: Arc<Context>,
     pub handle: CUmodule,
 }
 
@@ -25,10 +25,10 @@ unsafe impl Sync for Module {}
 pub fn build(cuda: &Cuda, build: &Build<'_>) -> Result<Built> {
     let (kernels, ptx) = build.for_gpu(cuda.arch, cuda.description.shared_limit)?;
     let key = Hash::of(&[&ptx.text, &cuda.description.identity]);
-    cuda.stream.enter()?;
+    cuda.context.enter()?;
     let load = |image: &[u8]| -> Result<Vec<Function>> {
         let (module, entries) =
-            (Module::load(&cuda.stream, image)?, kernels.iter().zip(&ptx.entries));
+            (Module::load(&cuda.context, image)?, kernels.iter().zip(&ptx.entries));
         entries.map(|(kernel, entry)| Function::new(cuda, &module, entry, kernel)).collect()
     };
     let known = build.cache.read_cubin(key).and_then(|image| load(&image).ok());
@@ -114,19 +114,20 @@ fn link(mut text: Vec<u8>) -> Result<Vec<u8>> {
 }
 
 impl Module {
-    fn load(stream: &Stream, image: &[u8]) -> Result<Arc<Module>> {
+    fn load(context: &Arc<Context>, image: &[u8]) -> Result<Arc<Module>> {
         let mut handle = ptr::null_mut();
         // SAFETY: the bytes are a whole cubin or PTX that ends in a NUL, and a checksum has kept them.
         check("loading a kernel", unsafe {
             sys::cuModuleLoadData(&mut handle, image.as_ptr().cast())
         })?;
-        Ok(Arc::new(Module { stream: stream.clone(), handle }))
+        Ok(Arc::new(Module { context: context.clone(), handle }))
     }
 }
 
 impl Drop for Module {
     fn drop(&mut self) {
-        if self.stream.synchronize().is_ok() {
+        // While a stream is captured there is no telling what still runs, so the code stays loaded.
+        if self.context.drain().is_ok() {
             // SAFETY: no function of it is left, and none is still running.
             unsafe { sys::cuModuleUnload(self.handle) };
         }

@@ -9,8 +9,9 @@ use ninetooth_core::{Result, ensure, error, trace};
 use smallvec::SmallVec;
 
 use super::prepare::Prepared;
-use crate::tensor::RawTensor;
-use crate::{Device, TensorOf, graph};
+use crate::mode::{self, Mode};
+use crate::tensor::{RawTensor, Storage};
+use crate::{Device, TensorOf};
 
 /// A kernel with its arguments, from the `call` of its handle.
 #[must_use = "a call does nothing until it is launched"]
@@ -188,11 +189,15 @@ impl<'a> Request<'a> {
         result.map_err(|error| error.in_kernel(self.name))
     }
 
-    pub fn tensors(&self) -> impl Iterator<Item = (usize, &'a RawTensor, bool)> {
+    pub fn tensors(&self) -> impl Iterator<Item = (usize, &'a RawTensor, bool)> + Clone {
         let numbered = self.arguments.iter().enumerate();
         numbered.filter_map(|(index, argument)| {
             argument.as_tensor().map(|(tensor, writable)| (index, tensor, writable))
         })
+    }
+
+    pub fn described_tensors(&self) -> Vec<String> {
+        self.tensors().map(|(_, tensor, _)| format!("{}{:?}", tensor.dtype, tensor.shape)).collect()
     }
 
     /// The device of all its tensors.
@@ -210,8 +215,8 @@ impl<'a> Request<'a> {
         }
     }
 
-    fn prepared(&self, device: &Device, body: &dyn Fn()) -> Result<Arc<Prepared>> {
-        let mut signature: SmallVec<[u64; 128]> = SmallVec::from_slice(&[self.instance]);
+    fn signature(&self) -> SmallVec<[u64; 128]> {
+        let mut signature = SmallVec::from_slice(&[self.instance]);
         for argument in &self.arguments {
             match argument.0 {
                 Passed::Tensor { tensor, .. } => {
@@ -230,21 +235,63 @@ impl<'a> Request<'a> {
                 [value as u64, name.len() as u64].into_iter().chain(name.bytes().map(u64::from)),
             );
         }
-        let launches = &device.0.memos.launches;
+        signature
+    }
+
+    fn prepared(&self, device: &Device, body: &dyn Fn()) -> Result<Arc<Prepared>> {
+        let (signature, launches) = (self.signature(), &device.0.memos.launches);
         let launches = launches
             .get(&self.kernel)
             .unwrap_or_else(|| launches.insert(self.kernel, Arc::default()));
-        match launches.get(&signature[..]) {
-            Some(prepared) => Ok(prepared),
-            None => {
-                Ok(launches.insert(signature[..].into(), Arc::new(self.prepare(device, body)?)))
-            }
+        if let Some(prepared) = launches.get(&signature[..]) {
+            return Ok(prepared);
         }
+        let prepared = Arc::new(self.prepare(device, body)?);
+        let lasting = !prepared.provisional && Mode::of(device) != Mode::Survey;
+        Ok(if lasting { launches.insert(signature[..].into(), prepared) } else { prepared })
     }
 
     fn launch(&self, body: &dyn Fn()) -> Result<()> {
         let device = self.device()?;
+        let mode = Mode::of(device);
+        if matches!(mode, Mode::Survey | Mode::Plan) {
+            // The layers of a model repeat their launches.
+            let new =
+                mode::defer(|plan| plan.seen.insert((self.kernel, self.signature()[..].into())));
+            return if new == Some(true) { self.prepare(device, body).map(drop) } else { Ok(()) };
+        }
         let prepared = self.prepared(device, body)?;
+        self.ensure_disjoint(&prepared)?;
+        let scratch = (prepared.scratch_bytes > 0)
+            .then(|| Storage::new(device, prepared.scratch_bytes, false))
+            .transpose()?;
+        let storages = self.tensors().map(|(_, tensor, writable)| (&tensor.storage, writable));
+        let storages = storages.chain(scratch.iter().map(|scratch| (scratch, true)));
+        let owned = || storages.clone().map(|(storage, writable)| (storage.clone(), writable));
+        let word_of = |parameter: usize| self.arguments[parameter].word();
+        let address = scratch.as_ref().map_or(0, |scratch| scratch.address);
+        if mode == Mode::Record {
+            mode::defer(|recording| {
+                recording.commands.extend(prepared.commands(word_of, address));
+                recording.storages.extend(owned());
+            });
+            return Ok(());
+        }
+        device.lane().submit(
+            storages.clone().map(|(storage, writable)| (&**storage, writable)),
+            |queue| {
+                if queue.is_captured() {
+                    queue.give_to_capture(Box::new((
+                        prepared.clone(),
+                        owned().collect::<Vec<_>>(),
+                    )))?;
+                }
+                prepared.launch(queue, word_of, address)
+            },
+        )
+    }
+
+    fn ensure_disjoint(&self, prepared: &Prepared) -> Result<()> {
         for (output, written, _) in self.tensors().filter(|&(_, _, writable)| writable) {
             for (other, tensor, _) in self.tensors().filter(|&(other, ..)| other != output) {
                 let name = |parameter| prepared.parameter_name(parameter);
@@ -257,17 +304,6 @@ impl<'a> Request<'a> {
                 );
             }
         }
-        let scratch = prepared.allocate_scratch(device)?;
-        let word_of = |parameter: usize| self.arguments[parameter].word();
-        if graph::is_recording(device) {
-            graph::record(|recording| {
-                recording.commands.extend(prepared.commands(word_of, &scratch));
-                recording.storages.extend(
-                    self.tensors().map(|(_, tensor, _)| tensor.storage.clone()).chain(scratch),
-                );
-            });
-            return Ok(());
-        }
-        prepared.launch(word_of, &scratch)
+        Ok(())
     }
 }

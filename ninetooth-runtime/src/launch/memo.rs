@@ -2,7 +2,8 @@
 
 use std::borrow::Borrow;
 use std::hash::Hash;
-use std::sync::{PoisonError, RwLock};
+use std::mem;
+use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
 use rustc_hash::FxHashMap;
 
@@ -27,10 +28,28 @@ impl<K: Eq + Hash, V: Clone> Memo<K, V> {
 
     /// Gives the value that is kept, which is another thread's if that came first.
     pub fn insert(&self, key: K, value: V) -> V {
-        let mut map = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        if map.len() >= CAPACITY {
-            map.clear();
+        if self.count() >= CAPACITY {
+            self.clear();
         }
-        map.entry(key).or_insert(value).clone()
+        self.write().entry(key).or_insert_with(|| value.clone()).clone()
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).len()
+    }
+
+    /// Values are dropped outside the lock, since unloading code waits for the device.
+    pub fn clear(&self) {
+        let removed = mem::take(&mut *self.write());
+        drop(removed);
+    }
+
+    pub fn remove_if(&self, unwanted: impl Fn(&V) -> bool) {
+        let removed: Vec<_> = self.write().extract_if(|_, value| unwanted(value)).collect();
+        drop(removed);
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, FxHashMap<K, V>> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -8,6 +8,7 @@
 mod call;
 mod closure;
 mod memo;
+mod plan;
 mod prepare;
 mod probe;
 mod tuner;
@@ -23,6 +24,7 @@ use ninetooth_core::trace::Trace;
 pub use call::{Argument, Call, Constexpr};
 pub use closure::{Body, Closure, Kernel, Parameter, Parameters};
 use memo::Memo;
+pub use plan::{Miss, Plan};
 
 type BySignature = Memo<Box<[u64]>, Arc<prepare::Prepared>>;
 
@@ -36,6 +38,9 @@ pub struct Memos {
     /// By the key that the disk cache has for them.
     choices: Memo<Hash, Point>,
     variants: Memo<(Hash, Facts, Point), Arc<variant::Variant>>,
+    plans: Mutex<plan::Plans>,
+    /// Held while a plan is prepared.
+    planning: Mutex<()>,
     max_tile: OnceLock<i64>,
     /// Held while probing or tuning, so that each is done once and timed alone.
     timing: Mutex<()>,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ninetooth_core::passes::evaluate;
-use ninetooth_core::space::{Binding, Config, Point, Space};
+use ninetooth_core::space::{Binding, Config, Space};
 use ninetooth_core::thread::ParameterSource;
 use ninetooth_core::trace::{self, Trace};
 use ninetooth_core::{Result, ensure, limits};
@@ -11,19 +11,23 @@ use smallvec::SmallVec;
 
 use super::call::{Passed, Request};
 use super::tuner::Tuner;
-use super::variant::Code;
+use super::variant::Variant;
 use crate::Device;
-use crate::backend::Command;
-use crate::tensor::Storage;
+use crate::backend::{Command, Queue, Stage};
+use crate::mode::Mode;
+
+const SCRATCH_ALIGNMENT: usize = 256;
 
 /// All of a launch that its signature decides.
 pub struct Prepared {
     trace: Arc<Trace>,
     /// `None` if there is nothing to launch.
-    point: Option<Point>,
+    pub variant: Option<Arc<Variant>>,
     steps: Vec<Step>,
-    /// The bytes of each scratch tensor.
-    scratch: Vec<usize>,
+    /// Of one allocation that holds all its scratch tensors.
+    pub scratch_bytes: usize,
+    /// Whether a later launch should choose again.
+    pub provisional: bool,
 }
 
 /// A command, less the words that differ from call to call.
@@ -34,14 +38,14 @@ struct Step {
 
 enum Hole {
     Parameter(usize),
+    /// By its offset.
     Scratch(usize),
 }
 
 impl Request<'_> {
     pub(super) fn prepare(&self, device: &Device, body: &dyn Fn()) -> Result<Prepared> {
         let (trace, binding) = self.bind(device, body)?;
-        let nothing =
-            Prepared { trace: trace.clone(), point: None, steps: Vec::new(), scratch: Vec::new() };
+        let nothing = Prepared::nothing(&trace);
         for (parameter, tensor, _) in self.tensors().filter(|&(_, _, writable)| writable) {
             let (name, shape, strides) =
                 (nothing.parameter_name(parameter), &tensor.shape, &tensor.strides);
@@ -54,8 +58,11 @@ impl Request<'_> {
         if self.tensors().all(|(_, tensor, writable)| !writable || tensor.is_empty()) {
             return Ok(nothing);
         }
-        let space = Space::new(&trace, &binding, device.0.machine()?, &self.pinned)?;
-        Tuner { device, request: self, trace: &trace, binding: &binding, space }.choose()
+        if Mode::of(device) == Mode::Survey {
+            device.survey(&trace, &binding, &self.pinned);
+            return Ok(nothing);
+        }
+        Tuner::new(device, self, &trace, &binding)?.serve()
     }
 
     pub(super) fn configs(&self, device: &Device, body: &dyn Fn()) -> Result<Vec<Config>> {
@@ -84,29 +91,31 @@ impl Request<'_> {
 }
 
 impl Prepared {
+    fn nothing(trace: &Arc<Trace>) -> Prepared {
+        Prepared {
+            trace: trace.clone(),
+            variant: None,
+            steps: Vec::new(),
+            scratch_bytes: 0,
+            provisional: false,
+        }
+    }
+
     /// `arguments` are those of the specialised code.
-    pub fn new(
-        trace: &Arc<Trace>,
-        point: &Point,
-        code: &Code<'_>,
-        arguments: &[i64],
-    ) -> Result<Prepared> {
-        let (mut scratch, mut places) = (Vec::new(), Vec::new());
-        for (info, storage) in trace.signature.tensors.iter().zip(&code.programs[0].tensors) {
-            places.push(scratch.len());
+    pub fn new(variant: &Arc<Variant>, stages: &[Stage], arguments: &[i64]) -> Result<Prepared> {
+        let (trace, mut scratch_bytes, mut places) = (&variant.trace, 0usize, Vec::new());
+        for (info, storage) in trace.signature.tensors.iter().zip(&variant.programs[0].tensors) {
+            places.push(scratch_bytes.next_multiple_of(SCRATCH_ALIGNMENT));
             if info.parameter.is_none() {
                 let sizes = storage.shape.iter().map(|size| evaluate(size, arguments));
-                let elements = sizes.fold(1, i64::saturating_mul);
-                ensure!(
-                    elements <= limits::SIZE,
-                    Config,
-                    "a scratch tensor may have at most 2^48 elements"
-                );
-                scratch.push(elements as usize * info.dtype.size());
+                let bytes = sizes.fold(info.dtype.size() as i64, i64::saturating_mul);
+                let end = bytes.saturating_add(places[places.len() - 1] as i64);
+                ensure!(end <= limits::SIZE, Config, "scratch tensors may have at most 2^48 bytes");
+                scratch_bytes = end as usize;
             }
         }
         let mut steps = Vec::new();
-        for (program, stage) in code.programs.iter().zip(code.stages.iter()) {
+        for (program, stage) in variant.programs.iter().zip(stages) {
             let words = stage
                 .parameters
                 .iter()
@@ -135,11 +144,20 @@ impl Prepared {
             };
             steps.extend((command.programs > 0).then(|| Step { command, holes: holes.collect() }));
         }
-        Ok(Prepared { trace: trace.clone(), point: Some(point.clone()), steps, scratch })
+        Ok(Prepared {
+            variant: Some(variant.clone()),
+            steps,
+            scratch_bytes,
+            ..Prepared::nothing(trace)
+        })
+    }
+
+    pub fn provisional(self) -> Prepared {
+        Prepared { provisional: true, ..self }
     }
 
     pub fn config(&self) -> Config {
-        self.point.as_ref().map(|point| point.config(&self.trace)).unwrap_or_default()
+        self.variant.as_ref().map(|variant| variant.point.config(&self.trace)).unwrap_or_default()
     }
 
     pub fn parameter_name(&self, parameter: usize) -> &str {
@@ -147,23 +165,20 @@ impl Prepared {
         tensors.find(|info| info.parameter == Some(parameter)).map_or("", |info| &info.name)
     }
 
-    pub fn allocate_scratch(&self, device: &Device) -> Result<Vec<Arc<Storage>>> {
-        self.scratch.iter().map(|&bytes| Storage::new(device, bytes, false)).collect()
-    }
-
     /// `word_of` gives the address or the bits of each of the kernel's parameters.
-    pub fn launch(&self, word_of: impl Fn(usize) -> u64, scratch: &[Arc<Storage>]) -> Result<()> {
+    pub fn launch(
+        &self,
+        queue: &dyn Queue,
+        word_of: impl Fn(usize) -> u64,
+        scratch: u64,
+    ) -> Result<()> {
         self.steps.iter().try_for_each(|step| {
             let Command { executable, programs, .. } = &step.command;
-            executable.clone().launch(*programs, &step.words(&word_of, scratch))
+            executable.clone().launch(queue, *programs, &step.words(&word_of, scratch))
         })
     }
 
-    pub fn commands(
-        &self,
-        word_of: impl Fn(usize) -> u64,
-        scratch: &[Arc<Storage>],
-    ) -> Vec<Command> {
+    pub fn commands(&self, word_of: impl Fn(usize) -> u64, scratch: u64) -> Vec<Command> {
         let command = |step: &Step| Command {
             words: step.words(&word_of, scratch).to_vec(),
             ..step.command.clone()
@@ -173,16 +188,12 @@ impl Prepared {
 }
 
 impl Step {
-    fn words(
-        &self,
-        word_of: &impl Fn(usize) -> u64,
-        scratch: &[Arc<Storage>],
-    ) -> SmallVec<[u64; 64]> {
+    fn words(&self, word_of: &impl Fn(usize) -> u64, scratch: u64) -> SmallVec<[u64; 64]> {
         let mut words = SmallVec::from_slice(&self.command.words);
         for (place, hole) in &self.holes {
             words[*place] = match *hole {
                 Hole::Parameter(parameter) => word_of(parameter),
-                Hole::Scratch(index) => scratch[index].address,
+                Hole::Scratch(offset) => scratch + offset as u64,
             };
         }
         words

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use ninetooth_core::language::parameters;
 use ninetooth_core::language::{View, ViewMut, apply};
-use ninetooth_core::passes::{IndexWidth, specialise};
+use ninetooth_core::passes::IndexWidth;
 use ninetooth_core::space::{Binding, Machine, PROBE_WARPS, Point};
 use ninetooth_core::trace::{Argument, trace};
 use ninetooth_core::{COMPILER, Hash, Result, Target};
 use serde_json::json;
 
 use super::prepare::Prepared;
-use super::variant::Code;
+use super::variant::Variant;
 use crate::backend::Build;
 use crate::cache::{Cache, Kind};
 use crate::device::Inner;
@@ -85,19 +85,20 @@ impl Inner {
     /// The least time of a few runs over a fixed number of elements.
     fn time_on_cpu(&self, size: i64) -> Result<Duration> {
         let (prepared, bytes) = (self.probe_kernel(size)?.0, 4 * LARGEST as usize);
-        let memory = self.backend.allocate(2 * bytes, true)?;
+        let queue = &*self.home.queue;
+        let memory = queue.allocate(2 * bytes, true)?;
         let timed = || {
             let mut commands =
-                prepared.commands(|parameter| memory + (parameter * bytes) as u64, &[]);
+                prepared.commands(|parameter| memory + (parameter * bytes) as u64, 0);
             commands.iter_mut().for_each(|command| command.programs = 1);
             let one_program = self.backend.sequence(commands)?;
             let least = (0..3).try_fold(Duration::MAX, |least, _| {
-                one_program.time().map(|time| time.min(least))
+                one_program.time(queue).map(|time| time.min(least))
             })?;
             Ok(least * (LARGEST / size) as u32)
         };
         let time = timed();
-        self.backend.free(memory, 2 * bytes);
+        queue.free(memory, 2 * bytes);
         time
     }
 
@@ -113,16 +114,18 @@ impl Inner {
         let trace = std::sync::Arc::new(trace("probe", vec![Some(1); 2], &body)?);
         let vector = Argument::Tensor { shape: &[LARGEST as usize], strides: &[1], alignment: 16 };
         let (binding, point) = (Binding::new(&trace, &[vector; 2])?, Point::new(&[PROBE_WARPS], 0));
-        let programs = specialise(&trace, &binding.facts, &[]);
+        let variant = Variant::new(&trace, &binding.facts, &point);
         let built = self.backend.build(&Build {
             name: &trace.name,
-            programs: vec![programs[0].legalised(self.backend.description().target)],
+            programs: vec![variant.programs[0].legalised(self.backend.description().target)],
             widths: &[IndexWidth::Narrow],
             mapping: point.mapping,
             cache: &Cache::none(),
         })?;
         let spills = built.stages[0].executable.spills();
-        let code = Code { programs: &programs, stages: built.stages.into() };
-        Ok((Prepared::new(&trace, &point, &code, &binding.facts.reduce(&binding.values))?, spills))
+        Ok((
+            Prepared::new(&variant, &built.stages, &binding.facts.reduce(&binding.values))?,
+            spills,
+        ))
     }
 }

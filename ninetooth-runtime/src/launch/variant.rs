@@ -4,11 +4,10 @@ use std::fs;
 use std::sync::{Arc, Mutex};
 
 use ninetooth_core::passes::{IndexWidth, Program, specialise};
-use ninetooth_core::space::{Binding, Point};
+use ninetooth_core::space::{Facts, Point};
 use ninetooth_core::symbolic::Expr;
 use ninetooth_core::trace::Trace;
 use ninetooth_core::{Hash, Result, Target, error};
-
 use rustc_hash::FxHashMap;
 
 use super::prepare::Prepared;
@@ -17,58 +16,110 @@ use crate::device::Inner;
 use crate::lock;
 
 pub struct Variant {
-    programs: Vec<Program>,
+    pub trace: Arc<Trace>,
+    pub facts: Facts,
+    pub point: Point,
+    pub programs: Vec<Program>,
     index_maps: Vec<Vec<Expr>>,
-    /// Locked while it is built, so that threads which need the same code wait for one compile.
     built: Mutex<FxHashMap<Vec<IndexWidth>, Arc<[Stage]>>>,
+    /// Held while it is built, so that threads which need the same code wait for one compile.
+    building: Mutex<()>,
 }
 
-pub struct Code<'a> {
-    pub programs: &'a [Program],
-    pub stages: Arc<[Stage]>,
+/// Which code of a variant a launch asks for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Demand {
+    /// That with the narrowest indices that serve.
+    Fitting,
+    /// The same, for a config that came from the disk cache.
+    Remembered,
+    /// That with 64-bit indices, which serves any size.
+    Widest,
 }
 
-impl Inner {
-    /// Prepares a launch with one config, compiling if need be. `remembered` says that the config
-    /// came from the disk cache.
-    pub(super) fn prepare(
-        &self,
-        trace: &Arc<Trace>,
-        binding: &Binding,
-        point: &Point,
-        remembered: bool,
+impl Variant {
+    pub fn new(trace: &Arc<Trace>, facts: &Facts, point: &Point) -> Arc<Variant> {
+        let programs = specialise(trace, facts, &point.metas);
+        Arc::new(Variant {
+            trace: trace.clone(),
+            facts: facts.clone(),
+            point: point.clone(),
+            index_maps: programs.iter().map(Program::index_maps).collect(),
+            programs,
+            built: Mutex::default(),
+            building: Mutex::default(),
+        })
+    }
+
+    /// Prepares a launch whose symbols have these values, compiling if need be.
+    pub fn prepare(
+        self: &Arc<Self>,
+        device: &Inner,
+        values: &[i64],
+        demand: Demand,
     ) -> Result<Prepared> {
-        let (variants, key) =
-            (&self.memos.variants, (trace.hash, binding.facts.clone(), point.clone()));
-        let variant = variants.get(&key).unwrap_or_else(|| {
-            let programs = specialise(trace, &binding.facts, &point.metas);
-            let index_maps = programs.iter().map(Program::index_maps).collect();
-            variants
-                .insert(key, Arc::new(Variant { programs, index_maps, built: Mutex::default() }))
-        });
-        let arguments = binding.facts.reduce(&binding.values);
-        let widths = variant.index_maps.iter().map(|maps| IndexWidth::needed(maps, &arguments));
-        let widths = widths.collect::<Result<Vec<_>>>()?;
-        let mut built = lock(&variant.built);
-        let stages = match built.get(&widths) {
-            Some(stages) => stages.clone(),
+        let arguments = self.facts.reduce(values);
+        let mut widths = self.widths(&arguments)?;
+        if demand == Demand::Widest {
+            widths.fill(IndexWidth::Wide);
+        }
+        let known = || lock(&self.built).get(&widths).cloned();
+        let _alone = known().is_none().then(|| lock(&self.building));
+        let stages = match known() {
+            Some(stages) => stages,
             None => {
-                let stages = self.build(trace, &variant.programs, point, &widths, remembered)?;
-                built.insert(widths, stages.clone());
+                let stages = device.build(self, &widths, demand == Demand::Remembered)?;
+                lock(&self.built).insert(widths, stages.clone());
                 stages
             }
         };
-        Prepared::new(trace, point, &Code { programs: &variant.programs, stages }, &arguments)
+        Prepared::new(self, &stages, &arguments)
+    }
+
+    /// As [`prepare`](Self::prepare), if that needs no compile.
+    pub fn prepare_loaded(self: &Arc<Self>, values: &[i64]) -> Result<Option<Prepared>> {
+        let arguments = self.facts.reduce(values);
+        let (widths, built) = (self.widths(&arguments)?, lock(&self.built));
+        let stages =
+            built.get(&widths).or_else(|| built.get(&vec![IndexWidth::Wide; widths.len()]));
+        stages.map(|stages| Prepared::new(self, stages, &arguments)).transpose()
+    }
+
+    fn widths(&self, arguments: &[i64]) -> Result<Vec<IndexWidth>> {
+        self.index_maps.iter().map(|maps| IndexWidth::needed(maps, arguments)).collect()
+    }
+}
+
+impl Inner {
+    pub(super) fn variant(&self, trace: &Arc<Trace>, facts: &Facts, point: &Point) -> Arc<Variant> {
+        let (variants, key) = (&self.memos.variants, (trace.hash, facts.clone(), point.clone()));
+        variants.get(&key).unwrap_or_else(|| {
+            self.make_room();
+            variants.insert(key, Variant::new(trace, facts, point))
+        })
+    }
+
+    /// Unloads the variants that no launch has chosen, and if that frees too little, all. Plans and
+    /// graphs keep their own.
+    fn make_room(&self) {
+        let (variants, limit) = (&self.memos.variants, self.settings.max_modules);
+        if variants.count() >= limit {
+            variants.remove_if(|variant| Arc::strong_count(variant) == 1);
+            if variants.count() >= limit - limit / 4 {
+                tracing::debug!(limit, "unloading every variant");
+                self.memos.launches.clear();
+                variants.clear();
+            }
+        }
     }
 
     fn build(
         &self,
-        trace: &Trace,
-        programs: &[Program],
-        point: &Point,
+        variant: &Variant,
         widths: &[IndexWidth],
         remembered: bool,
     ) -> Result<Arc<[Stage]>> {
+        let Variant { trace, programs, point, .. } = variant;
         let target = self.backend.description().target;
         let legalised = programs.iter().map(|program| program.legalised(target)).collect();
         let build = Build {
@@ -83,6 +134,7 @@ impl Inner {
         counters.from_cache += u64::from(built.cached);
         counters.compiled += u64::from(!(built.cached || remembered && target == Target::Cpu));
         drop(counters);
+        tracing::debug!(kernel = trace.name, config = %point.config(trace), built.cached, "built");
         if let Some(folder) = &self.settings.dump_dir {
             let specialised: String = programs.iter().map(ToString::to_string).collect();
             let ir = format!(

@@ -1,6 +1,7 @@
 //! Tensors on the host side: making them, and reading them back.
 
 mod overlap;
+mod storage;
 mod views;
 
 use std::fmt;
@@ -14,7 +15,10 @@ use rand::{RngExt, SeedableRng};
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
 
-use crate::{Device, graph};
+pub use storage::{Orphan, Owner, Storage};
+
+use crate::Device;
+use crate::mode::Mode;
 
 /// A strided view of a device's memory.
 ///
@@ -54,28 +58,6 @@ pub struct RawTensor {
     pub offset: usize,
     pub shape: Vec<usize>,
     pub strides: Vec<usize>,
-}
-
-/// One allocation.
-pub struct Storage {
-    pub device: Device,
-    pub address: u64,
-    bytes: usize,
-}
-
-impl Storage {
-    pub fn new(device: &Device, bytes: usize, zeroed: bool) -> Result<Arc<Storage>> {
-        let address = if bytes == 0 { 0 } else { device.0.backend.allocate(bytes, zeroed)? };
-        Ok(Arc::new(Storage { device: device.clone(), address, bytes }))
-    }
-}
-
-impl Drop for Storage {
-    fn drop(&mut self) {
-        if self.bytes > 0 {
-            self.device.0.backend.free(self.address, self.bytes);
-        }
-    }
 }
 
 impl RawTensor {
@@ -145,12 +127,47 @@ fn decode<T: Element>(bytes: &[u8], index: usize) -> T {
 
 impl<T: Element> Tensor<T> {
     fn allocate(device: &Device, shape: &[usize], zeroed: bool) -> Result<Self> {
-        let storage = Storage::new(device, count(shape)? * T::DTYPE.size(), zeroed)?;
+        Tensor::over(Storage::new(device, count(shape)? * T::DTYPE.size(), zeroed)?, shape)
+    }
+
+    pub(crate) fn over(storage: Arc<Storage>, shape: &[usize]) -> Result<Self> {
+        let (needed, given) = (count(shape)?, storage.bytes / T::DTYPE.size());
+        ensure!(
+            needed <= given,
+            Shape,
+            "the shape {shape:?} needs {needed} elements, and the memory has {given}"
+        );
         let (shape, strides) = (shape.to_vec(), packed_strides(shape));
         Ok(Tensor {
             raw: RawTensor { storage, dtype: T::DTYPE, offset: 0, shape, strides },
             marker: PhantomData,
         })
+    }
+
+    /// A row-major tensor over memory that something else owns, such as another library's tensor.
+    /// [`Scope::borrow`](crate::Scope::borrow) is the safe way.
+    ///
+    /// # Safety
+    /// The device can read and write that many valid elements at `address`, for as long as the tensor, its
+    /// views or any work on them lasts. The caller orders that work with all other use of the memory.
+    pub unsafe fn from_address(
+        device: &Device,
+        address: u64,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        let (shape, size) = (shape.as_ref(), T::DTYPE.size());
+        let bytes = count(shape)? * size;
+        let usable =
+            address.is_multiple_of(size as u64) && address.checked_add(bytes as u64).is_some();
+        ensure!(
+            usable && (address > 0 || bytes == 0),
+            Argument,
+            "{address:#x} is no address of {}s",
+            T::DTYPE
+        );
+        let storage = Storage::over(device, address, bytes, Owner::Caller { writable: true });
+        storage.fill_on(&device.running_lane());
+        Tensor::over(Arc::new(storage), shape)
     }
 
     /// A row-major tensor of arbitrary values, for a kernel to fill.
@@ -185,17 +202,20 @@ impl<T: Element> Tensor<T> {
         if !tensor.is_empty() {
             let mut bytes = host_buffer(tensor.raw.span_bytes(), 0)?;
             fill(&mut bytes);
-            device.0.backend.upload(tensor.raw.address(), &bytes)?;
+            let access = [(&*tensor.raw.storage, true)].into_iter();
+            device
+                .running_lane()
+                .submit(access, |queue| queue.upload(tensor.raw.address(), &bytes))?;
         }
         Ok(tensor)
     }
 
-    /// The values in row-major order, after the work that has been asked of the device.
+    /// The values in row-major order, after the work that writes them.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         ensure!(
-            !graph::is_recording(self.device()),
+            Mode::of(self.device()) == Mode::Run,
             Argument,
-            "a tensor cannot be read while recording"
+            "a tensor cannot be read while recording or planning"
         );
         let mut values = host_buffer(self.len(), T::from_raw(0))?;
         if !self.is_empty() {
@@ -213,13 +233,14 @@ impl<T: Element> Tensor<T> {
         {
             let (half, dim) = (shape[axis] / 2, axis as isize);
             let (first, second) = values.split_at_mut(values.len() / shape[axis] * half);
-            return self
-                .slice(dim, ..half)?
-                .read_into(first)
-                .and(self.slice(dim, half..)?.read_into(second));
+            let (front, back) = self.split_at(dim, half)?;
+            return front.read_into(first).and(back.read_into(second));
         }
         let mut bytes = host_buffer(self.raw.span_bytes(), 0)?;
-        self.device().0.backend.download(self.raw.address(), &mut bytes)?;
+        let access = [(&*self.raw.storage, false)].into_iter();
+        self.device()
+            .lane()
+            .submit(access, |queue| queue.download(self.raw.address(), &mut bytes))?;
         let (width, step) = (*shape.last().unwrap_or(&1), *strides.last().unwrap_or(&1));
         for (mut rest, row) in values.chunks_mut(width).enumerate() {
             let mut start = 0;
@@ -237,6 +258,12 @@ impl<T: Element> Tensor<T> {
     /// Where it lives.
     pub fn device(&self) -> &Device {
         &self.raw.storage.device
+    }
+
+    /// The address of its first element on its device, for other libraries. Their work on it must be on a
+    /// stream that ninetooth last used it on, or after that stream has been waited for.
+    pub fn address(&self) -> u64 {
+        self.raw.address()
     }
 
     /// The size of each dimension.

@@ -25,12 +25,20 @@ impl RawTensor {
     }
 
     pub fn overlaps(&self, other: &RawTensor) -> bool {
-        if !std::sync::Arc::ptr_eq(&self.storage, &other.storage)
-            || self.is_empty()
-            || other.is_empty()
+        // Storages that borrow can share memory.
+        let meet = |a: u64, bytes: usize, b: u64, more: usize| {
+            a.max(b) < (a + bytes as u64).min(b + more as u64)
+        };
+        let (own, others) = (&self.storage, &other.storage);
+        if !meet(own.address, own.bytes, others.address, others.bytes)
+            || !meet(self.address(), self.span_bytes(), other.address(), other.span_bytes())
         {
             return false;
         }
+        if self.dtype.size() != other.dtype.size() {
+            return true;
+        }
+        let apart = other.address().wrapping_sub(self.address()) as i64 / self.dtype.size() as i64;
         let mut terms: SmallVec<[Term; 32]> = self.terms(1).chain(other.terms(-1)).collect();
         terms.sort_unstable_by(|a, b| b.cmp(a));
         terms.dedup_by(|next, kept| {
@@ -38,7 +46,7 @@ impl RawTensor {
             *kept = if same { (kept.0, kept.1 + next.1, kept.2 + next.2) } else { *kept };
             same
         });
-        solvable(&terms, other.offset as i64 - self.offset as i64, &mut { EFFORT })
+        solvable(&terms, apart, &mut { EFFORT })
     }
 
     fn terms(&self, sign: i64) -> impl Iterator<Item = Term> {

@@ -72,6 +72,11 @@ impl<T: Element> Tensor<T> {
         self.as_strided(shape, self.strides(), start.saturating_mul(self.strides()[axis]))
     }
 
+    /// The parts of one dimension before `index` and from it on, which may be outputs of one call.
+    pub fn split_at(&self, dim: isize, index: usize) -> Result<(Self, Self)> {
+        Ok((self.slice(dim, ..index)?, self.slice(dim, index..)?))
+    }
+
     /// Reorders dimensions: the new dimension `k` is the old `dims[k]`.
     pub fn permute(&self, dims: impl AsRef<[isize]>) -> Result<Self> {
         let dims: Vec<_> = dims.as_ref().iter().map(|&dim| dim as i64).collect();

@@ -1,6 +1,11 @@
 //! Chooses a config: from memory, from the disk cache, by a race, or by the cost model alone.
 
+mod agreement;
+mod progress;
 mod race;
+#[cfg(test)]
+mod tests;
+mod track;
 
 use std::sync::Arc;
 
@@ -8,8 +13,11 @@ use ninetooth_core::space::{Binding, Point, Ranked, Space, shortlist, siblings};
 use ninetooth_core::trace::Trace;
 use ninetooth_core::{COMPILER, ErrorKind, Hash, Result, error};
 
+pub use progress::Progress;
+
 use super::call::Request;
 use super::prepare::Prepared;
+use super::variant::Demand;
 use crate::cache::{Kind, Tuned};
 use crate::{Device, Tune, lock};
 
@@ -21,35 +29,58 @@ pub struct Tuner<'a, 'call> {
     pub space: Space<'a>,
 }
 
-impl Tuner<'_, '_> {
+impl<'a, 'call> Tuner<'a, 'call> {
+    pub fn new(
+        device: &'a Device,
+        request: &'a Request<'call>,
+        trace: &'a Arc<Trace>,
+        binding: &'a Binding,
+    ) -> Result<Self> {
+        let space = Space::new(trace, binding, device.0.machine()?, &request.pinned)?;
+        Ok(Tuner { device, request, trace, binding, space })
+    }
+
+    /// For the same launch with other facts.
+    pub fn with<'b>(&'b self, binding: &'b Binding) -> Result<Tuner<'b, 'call>> {
+        Tuner::new(self.device, self.request, self.trace, binding)
+    }
+
     pub fn choose(&self) -> Result<Prepared> {
         let inner = &self.device.0;
         if inner.settings.tune == Tune::Off {
-            return self.favourite(self.space.ranked()?).map(|(_, prepared)| prepared);
+            return self.favourite(Demand::Fitting);
         }
         let (key, choices) = (self.key(), &inner.memos.choices);
-        let mut remembered = false;
-        let point = match choices.get(&key) {
-            Some(point) => point,
+        let known = || {
+            let recalled =
+                || self.recall(key).map(|point| (choices.insert(key, point), Demand::Remembered));
+            choices.get(&key).map(|point| (point, Demand::Fitting)).or_else(recalled)
+        };
+        let (point, demand) = match known() {
+            Some(known) => known,
+            None if self.device.lane().queue.is_captured() => {
+                return self.favourite(Demand::Fitting).map(Prepared::provisional);
+            }
             None => {
                 let _alone = lock(&inner.memos.timing);
-                let mut recall = || self.recall(key).inspect(|_| remembered = true);
-                let known = choices.get(&key).or_else(&mut recall);
-                let _first = known.is_none().then(|| inner.cache.lock(key));
-                choices.insert(key, known.or_else(recall).map_or_else(|| self.tune(key), Ok)?)
+                let _first = choices.get(&key).is_none().then(|| inner.cache.lock(key));
+                match known() {
+                    Some(known) => known,
+                    None => (choices.insert(key, self.tune(key)?), Demand::Fitting),
+                }
             }
         };
         // The config was chosen for other sizes of this bucket, or by another version of the compiler.
-        let prepared = self
-            .space
-            .contains(&point)
-            .then(|| inner.prepare(self.trace, self.binding, &point, remembered));
-        match prepared
-            .filter(|own| !own.as_ref().is_err_and(|error| error.kind() == ErrorKind::Config))
-        {
-            Some(outcome) => outcome,
-            None => self.favourite(self.space.ranked()?).map(|(_, prepared)| prepared),
+        match self.space.contains(&point).then(|| self.prepare(&point, demand)) {
+            Some(Err(error)) if error.kind() != ErrorKind::Config => Err(error),
+            Some(Ok(prepared)) => Ok(prepared),
+            _ => self.favourite(Demand::Fitting),
         }
+    }
+
+    fn prepare(&self, point: &Point, demand: Demand) -> Result<Prepared> {
+        let variant = self.device.0.variant(self.trace, &self.binding.facts, point);
+        variant.prepare(&self.device.0, &self.binding.values, demand)
     }
 
     /// Names what is tuned, and on which model of device.
@@ -84,15 +115,18 @@ impl Tuner<'_, '_> {
         let count = if full { ranked.len() } else { inner.settings.max_configs.unwrap_or(usual) };
         let (first, expected) = (ranked[0].point.clone(), ranked[0].cost);
         let points = shortlist(&ranked, count);
-        let outcome =
-            if points.len() > 1 { self.race(&points, expected)? } else { Some((first, None)) };
+        let outcome = if points.len() > 1 {
+            self.race(&points, expected)?
+        } else {
+            Some((first.clone(), None))
+        };
         let rivals =
             outcome.as_ref().map(|(winner, _)| siblings(&ranked, winner)).unwrap_or_default();
         let rematch = points.len() > 1 && rivals.iter().any(|rival| !points.contains(rival));
         let outcome = if rematch { self.race(&rivals, expected)?.or(outcome) } else { outcome };
         // With no room to race in, the model decides, and a later process may try again.
         let Some((point, micros)) = outcome else {
-            return Ok(self.favourite(self.space.ranked()?)?.0);
+            return Ok(first);
         };
         lock(&inner.counters).tuned += u64::from(micros.is_some());
         let config = point.config(self.trace);
@@ -100,11 +134,7 @@ impl Tuner<'_, '_> {
         let tuned = Tuned {
             kernel: self.trace.name.clone(),
             device: self.device.identity().to_owned(),
-            tensors: self
-                .request
-                .tensors()
-                .map(|(_, t, _)| format!("{}{:?}", t.dtype, t.shape))
-                .collect(),
+            tensors: self.request.described_tensors(),
             config,
             nanoseconds: micros.map(|micros| (micros * 1e3) as u64),
             candidates: points.len() as u64,
@@ -119,14 +149,14 @@ impl Tuner<'_, '_> {
     }
 
     /// The model's first choice among those that the device can take.
-    fn favourite(&self, ranked: Vec<Ranked>) -> Result<(Point, Prepared)> {
+    pub fn favourite(&self, demand: Demand) -> Result<Prepared> {
         let mut refusal = None;
-        for Ranked { point, .. } in ranked {
-            match self.device.0.prepare(self.trace, self.binding, &point, false) {
+        for Ranked { point, .. } in self.space.ranked()? {
+            match self.prepare(&point, demand) {
                 Err(error) if error.kind() == ErrorKind::Config => {
                     refusal = refusal.or(Some(error))
                 }
-                outcome => return outcome.map(|prepared| (point, prepared)),
+                outcome => return outcome,
             }
         }
         Err(refusal.unwrap_or_else(|| error!(Config, "the kernel has no config")))

@@ -1,0 +1,72 @@
+//! Living with a stream that the application captures into a graph of its own.
+
+use std::ffi::c_void;
+use std::sync::Mutex;
+use std::{mem, ptr};
+
+use cudarc::driver::sys::{self, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus};
+use ninetooth_core::Result;
+
+use super::{check, driver};
+use crate::lock;
+
+/// What graphs have let go of. The driver says so on a thread that may not call back into it.
+static RELEASED: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
+
+/// Lets this thread allocate and wait on other streams during a capture, which is otherwise refused.
+pub struct Relaxed(CUstreamCaptureMode);
+
+impl Relaxed {
+    /// The driver must have been found.
+    pub fn enter() -> Relaxed {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        Relaxed(mode)
+    }
+}
+
+impl Drop for Relaxed {
+    fn drop(&mut self) {
+        // SAFETY: the pointer is to a mode.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+    }
+}
+
+/// A failure counts as no capture, and is left for the next call to report.
+pub fn is_active(stream: CUstream) -> bool {
+    let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut status = none;
+    // SAFETY: the stream is alive, and the pointer is to a local.
+    let asked = unsafe { sys::cuStreamIsCapturing(stream, &mut status) };
+    asked == CUresult::CUDA_SUCCESS && status != none
+}
+
+/// Makes the graph that is being captured an owner of something, through a CUDA user object. The
+/// graph's clones and executables inherit that, until their last launch has ended.
+pub fn keep(stream: CUstream, kept: Box<dyn Send>) -> Result<()> {
+    unsafe extern "C" fn release(kept: *mut c_void) {
+        // SAFETY: it is the box that was leaked below, and the driver calls this once.
+        lock(&RELEASED).push(*unsafe { Box::from_raw(kept.cast::<Box<dyn Send>>()) });
+    }
+    const DOING: &str = "adding to a captured graph";
+    let flags = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+    let (mut status, mut graph, mut object) = (0, ptr::null_mut(), ptr::null_mut());
+    let (id, dependencies, count) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+    // SAFETY: the outputs are locals or optional, and our one reference to the object is released.
+    unsafe {
+        let describe = driver()?.capture_info;
+        check(DOING, describe(stream, &mut status, id, &mut graph, dependencies, count))?;
+        let kept = Box::into_raw(Box::new(kept));
+        check(DOING, sys::cuUserObjectCreate(&mut object, kept.cast(), Some(release), 1, flags))
+            .inspect_err(|_| drop(Box::from_raw(kept)))?;
+        let retained = sys::cuGraphRetainUserObject(graph, object, 1, 0);
+        sys::cuUserObjectRelease(object, 1);
+        check(DOING, retained)
+    }
+}
+
+pub fn drop_released() {
+    let released = mem::take(&mut *lock(&RELEASED));
+    drop(released);
+}

@@ -1,0 +1,185 @@
+//! A CUDA stream as a queue: one of ninetooth's, or one of the application's.
+
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstream, CUstream_flags};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
+use ninetooth_core::{Result, ensure};
+
+use super::{Context, capture, check, checked};
+use crate::backend::{Queue, own};
+use crate::lock;
+
+pub struct Stream {
+    context: Arc<Context>,
+    handle: Arc<Handle>,
+}
+
+pub struct Handle {
+    raw: CUstream,
+    context: Arc<CudaContext>,
+    /// The application's stream. Ours are not cudarc's, whose count of streams decides whether the
+    /// application pays for event tracking.
+    adopted: Option<Arc<CudaStream>>,
+}
+
+// SAFETY: the driver's objects may be used from any thread.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+impl Stream {
+    pub fn new(context: &Arc<Context>) -> Result<Stream> {
+        context.enter()?;
+        let (mut raw, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: the context is current, and the pointer is to a local.
+        check("making a stream", unsafe { sys::cuStreamCreate(&mut raw, flags) })?;
+        Ok(Stream::listed(context, raw, None))
+    }
+
+    pub fn adopt(context: &Arc<Context>, stream: &Arc<CudaStream>) -> Result<Stream> {
+        context.enter()?;
+        Ok(Stream::listed(context, stream.cu_stream(), Some(stream.clone())))
+    }
+
+    fn listed(context: &Arc<Context>, raw: CUstream, adopted: Option<Arc<CudaStream>>) -> Stream {
+        let handle = Arc::new(Handle { raw, context: context.handle.clone(), adopted });
+        let mut streams = lock(&context.streams);
+        streams.retain(|other| Arc::strong_count(other) > 1 || !other.is_idle());
+        streams.push(handle.clone());
+        Stream { context: context.clone(), handle }
+    }
+
+    /// Makes the context this thread's, and gives the stream.
+    pub fn enter(&self) -> Result<CUstream> {
+        self.context.enter().map(|()| self.handle.raw)
+    }
+
+    /// An event that happens once the work so far has ended.
+    pub fn event(&self, flags: CUevent_flags) -> Result<CudaEvent> {
+        let event = checked("making an event", self.context.handle.new_event(Some(flags)))?;
+        // SAFETY: both are alive, and of the context that making the event entered.
+        let status = unsafe { sys::cuEventRecord(event.cu_event(), self.handle.raw) };
+        check("recording an event", status).map(|()| event)
+    }
+}
+
+impl Context {
+    /// Waits for the work on every stream that ninetooth has used.
+    pub fn drain(&self) -> Result<()> {
+        self.enter()?;
+        let streams = lock(&self.streams).clone();
+        streams.iter().try_for_each(|stream| stream.synchronize())
+    }
+}
+
+/// The context is current in all of these.
+impl Handle {
+    fn is_captured(&self) -> bool {
+        self.adopted.is_some() && capture::is_active(self.raw)
+    }
+
+    /// Waiting for a stream under capture, or asking about its work, would spoil the capture.
+    fn ensure_running(&self) -> Result<()> {
+        ensure!(
+            !self.is_captured(),
+            Argument,
+            "a stream cannot be waited for while it is captured"
+        );
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.ensure_running()?;
+        // SAFETY: the stream is alive.
+        check("waiting for the GPU", unsafe { sys::cuStreamSynchronize(self.raw) })
+    }
+
+    fn is_idle(&self) -> bool {
+        // SAFETY: the stream is alive.
+        !self.is_captured() && unsafe { sys::cuStreamQuery(self.raw) } == CUresult::CUDA_SUCCESS
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.adopted.is_none() && self.context.bind_to_thread().is_ok() {
+            // SAFETY: it is ours, and the driver lets its work end.
+            unsafe { sys::cuStreamDestroy_v2(self.raw) };
+        }
+    }
+}
+
+impl Queue for Stream {
+    fn allocate(&self, bytes: usize, zeroed: bool) -> Result<u64> {
+        capture::drop_released();
+        let stream = self.enter()?;
+        let address = self.context.pool.allocate(stream, bytes)?;
+        if zeroed {
+            // SAFETY: the bytes have just been allocated on this stream.
+            let status = unsafe { sys::cuMemsetD8Async(address, 0, bytes, stream) };
+            check("zeroing memory", status).inspect_err(|_| self.free(address, bytes))?;
+        }
+        Ok(address)
+    }
+
+    /// A failure here means that the context is lost, which the next call reports.
+    fn free(&self, address: u64, _: usize) {
+        if let Ok(stream) = self.enter() {
+            self.context.pool.free(stream, address);
+        }
+    }
+
+    fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        let (source, stream) = (bytes.as_ptr().cast(), self.enter()?);
+        self.handle.ensure_running()?;
+        // SAFETY: the caller owns the destination, and the source outlives the wait below.
+        let status = unsafe { sys::cuMemcpyHtoDAsync_v2(address, source, bytes.len(), stream) };
+        check("copying to the GPU", status).and(self.handle.synchronize())
+    }
+
+    fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        let (target, stream) = (bytes.as_mut_ptr().cast(), self.enter()?);
+        self.handle.ensure_running()?;
+        // SAFETY: the caller owns the source, and the destination outlives the wait below.
+        let status = unsafe { sys::cuMemcpyDtoHAsync_v2(target, address, bytes.len(), stream) };
+        check("copying from the GPU", status).and(self.handle.synchronize())
+    }
+
+    fn copy(&self, destination: u64, source: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller owns both, and frees are ordered after this.
+        check("copying on the GPU", unsafe {
+            sys::cuMemcpyDtoDAsync_v2(destination, source, bytes, self.enter()?)
+        })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        capture::drop_released();
+        self.context.enter().and_then(|()| self.handle.synchronize())
+    }
+
+    fn follow(&self, other: &dyn Queue) -> Result<()> {
+        let (other, stream) = (own::<Stream>(other)?, self.enter()?);
+        // A capture cannot depend on work outside it.
+        if self.handle.is_captured() {
+            return other.handle.synchronize();
+        }
+        other.handle.ensure_running()?;
+        let event = other.event(CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+        // SAFETY: both are alive, and the wait does not need the event to stay so.
+        check("ordering streams", unsafe { sys::cuStreamWaitEvent(stream, event.cu_event(), 0) })
+    }
+
+    fn is_idle(&self) -> bool {
+        self.enter().is_ok() && self.handle.is_idle()
+    }
+
+    fn is_captured(&self) -> bool {
+        self.handle.adopted.is_some() && self.enter().is_ok() && self.handle.is_captured()
+    }
+
+    fn give_to_capture(&self, kept: Box<dyn Send>) -> Result<()> {
+        capture::keep(self.enter()?, kept)
+    }
+}

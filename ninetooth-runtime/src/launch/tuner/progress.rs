@@ -1,0 +1,47 @@
+//! A bar on the terminal, for work that turns out to be slow.
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+
+const SILENCE: Duration = Duration::from_secs(1);
+
+/// One bar at a time has the terminal: that of the work which began first, such as a plan.
+static TAKEN: AtomicBool = AtomicBool::new(false);
+
+pub struct Progress {
+    bar: Option<ProgressBar>,
+    shown: Once,
+}
+
+impl Progress {
+    pub fn new(doing: &str, steps: usize) -> Progress {
+        let bar = || {
+            let style = ProgressStyle::with_template("ninetooth: {msg} {bar:30} {pos}/{len}");
+            ProgressBar::with_draw_target(Some(steps as u64), ProgressDrawTarget::hidden())
+                .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+                .with_message(doing.escape_debug().to_string())
+                .with_finish(ProgressFinish::AndClear)
+        };
+        Progress { bar: (!TAKEN.swap(true, Ordering::Relaxed)).then(bar), shown: Once::new() }
+    }
+
+    pub fn advance(&self) {
+        let Some(bar) = &self.bar else { return };
+        if bar.elapsed() > SILENCE {
+            // It draws nothing unless the standard error is a terminal.
+            self.shown.call_once(|| bar.set_draw_target(ProgressDrawTarget::stderr()));
+        }
+        bar.inc(1);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.bar.take().is_some() {
+            TAKEN.store(false, Ordering::Relaxed);
+        }
+    }
+}

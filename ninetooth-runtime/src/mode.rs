@@ -1,0 +1,85 @@
+//! What a thread's launches do: they run, unless it is recording or planning.
+
+use std::any::TypeId;
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use ninetooth_core::{Result, ensure, error};
+use rustc_hash::FxHashSet;
+
+use crate::Device;
+use crate::backend::Command;
+use crate::tensor::Storage;
+
+thread_local! {
+    static DEFERRAL: RefCell<Option<Deferral>> = const { RefCell::new(None) };
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Run,
+    Record,
+    /// A launch adds its facts to those that one variant must serve.
+    Survey,
+    /// A launch is made ready.
+    Plan,
+}
+
+/// What launches left in place of running.
+pub struct Deferral {
+    device: Device,
+    mode: Mode,
+    pub commands: Vec<Command>,
+    /// Each with whether it is written.
+    pub storages: Vec<(Arc<Storage>, bool)>,
+    /// The kernels and signatures that have been surveyed or planned.
+    pub seen: FxHashSet<(TypeId, Box<[u64]>)>,
+}
+
+/// Ends the deferral, even if its closure panics.
+struct Stop;
+
+impl Drop for Stop {
+    fn drop(&mut self) {
+        drop(DEFERRAL.take());
+    }
+}
+
+impl Mode {
+    pub fn of(device: &Device) -> Mode {
+        DEFERRAL.with_borrow(|deferral| {
+            deferral.as_ref().filter(|own| own.device == *device).map_or(Mode::Run, |own| own.mode)
+        })
+    }
+
+    pub fn ensure_free() -> Result<()> {
+        let free = DEFERRAL.with_borrow(Option::is_none);
+        ensure!(free, Argument, "this thread is already recording or planning");
+        Ok(())
+    }
+
+    /// Calls `launches` with this thread in this mode for a device.
+    pub fn during(
+        self,
+        device: &Device,
+        launches: impl FnOnce() -> Result<()>,
+    ) -> Result<Deferral> {
+        Mode::ensure_free()?;
+        let (commands, storages, seen) = Default::default();
+        DEFERRAL.set(Some(Deferral {
+            device: device.clone(),
+            mode: self,
+            commands,
+            storages,
+            seen,
+        }));
+        let _stop = Stop;
+        launches()?;
+        DEFERRAL.take().ok_or_else(|| error!(Internal, "the recording is gone"))
+    }
+}
+
+/// `None` if nothing is deferred.
+pub fn defer<R>(add: impl FnOnce(&mut Deferral) -> R) -> Option<R> {
+    DEFERRAL.with_borrow_mut(|deferral| deferral.as_mut().map(add))
+}

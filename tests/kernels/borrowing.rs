@@ -1,0 +1,153 @@
+//! Kernels on the caller's own memory, streams and contexts.
+
+use std::sync::Arc;
+
+use ninetooth::cudarc::driver::sys::{CUcontext, CUgraphInstantiate_flags, CUstreamCaptureMode};
+use ninetooth::cudarc::driver::{CudaContext, CudaStream};
+use ninetooth::ops::{self, alloc};
+use ninetooth::prelude::*;
+use ninetooth::{ErrorKind, Result, Tune};
+
+use crate::support::*;
+
+fn cpu() -> Result<Device> {
+    Device::builder().device("cpu").tune(Tune::Off).cache_dir(env!("CARGO_TARGET_TMPDIR")).build()
+}
+
+#[test]
+fn the_cpu_writes_into_part_of_a_borrowed_slice() -> Result<()> {
+    let (x, mut out) = ([1, 2, 3, 4], [9; 7]);
+    cpu()?.new_stream()?.scope(|scope| {
+        let out = scope.borrow(&mut out[..], [2, 3])?;
+        ops::neg(&scope.borrow(&x[..], [2, 2])?, &mut out.slice(1, 1..)?)
+    })?;
+    assert_eq!(out, [9, -1, -2, 9, -3, -4, 9]);
+    Ok(())
+}
+
+#[test]
+fn a_loan_is_no_more_than_what_was_lent() -> Result<()> {
+    let (device, x, mut out) = (cpu()?, [1, 2], [0, 0]);
+    let (view, graph) = device.new_stream()?.scope(|scope| {
+        assert_refused(scope.borrow(&x[..], [3]), ErrorKind::Shape, &["needs 3", "has 2"]);
+        let (mut x, mut out) = (scope.borrow(&x[..], [2])?, scope.borrow(&mut out[..], [2])?);
+        assert_refused(ops::neg(&out, &mut x), ErrorKind::Argument, &["&mut"]);
+        Ok((x.slice(0, 1..)?, device.record(|| ops::neg(&x, &mut out))?))
+    })?;
+    for outcome in [view.to_vec().map(drop), alloc::neg(&view).map(drop), graph.replay()] {
+        assert_refused(outcome, ErrorKind::Argument, &["after the end of its scope"]);
+    }
+    assert_eq!((x, out), ([1, 2], [0, 0]));
+    let elsewhere = Device::offline("sm_80")?.new_stream()?;
+    assert_refused(
+        elsewhere.scope(|scope| scope.borrow(&x[..], [2])),
+        ErrorKind::Argument,
+        &["host's memory"],
+    );
+    Ok(())
+}
+
+#[test]
+fn a_scope_that_panics_still_takes_its_memory_back() -> Result<()> {
+    let (stream, escaped) = (cpu()?.new_stream()?, std::sync::OnceLock::new());
+    let lend = std::panic::AssertUnwindSafe(|| {
+        stream.scope(|scope| -> Result<()> {
+            escaped.set(scope.borrow(&[1, 2][..], [2])?).unwrap();
+            std::panic::resume_unwind(Box::new(()))
+        })
+    });
+    assert!(std::panic::catch_unwind(lend).is_err());
+    assert_refused(escaped.get().unwrap().to_vec(), ErrorKind::Argument, &["scope"]);
+    Ok(())
+}
+
+#[test]
+fn tensors_over_one_address_are_known_to_overlap() {
+    on_each_device(|device| {
+        let owner = counting::<i32>(device, &[8])?;
+        // SAFETY: `owner` outlives these, and all the work is on one stream.
+        let at = |offset: u64| unsafe {
+            Tensor::<i32>::from_address(device, owner.address() + offset, [4])
+        };
+        assert_refused(ops::neg(&at(0)?, &mut at(12)?), ErrorKind::Argument, &["overlaps"]);
+        assert_refused(at(2), ErrorKind::Argument, &["no address of i32s"]);
+        ops::neg(&at(0)?, &mut at(16)?)?;
+        assert_eq!(owner.to_vec()?, [0, 1, 2, 3, 0, -1, -2, -3]);
+        Ok(())
+    });
+}
+
+fn negate_on(device: &Device, stream: &Arc<CudaStream>) -> Result<Vec<i32>> {
+    let (x, mut out) =
+        (stream.clone_htod(&[1, 2, 3, 4]).unwrap(), stream.clone_htod(&[9; 7]).unwrap());
+    let mut inner = out.slice_mut(1..);
+    device.adopt_stream(stream)?.scope(|scope| {
+        let out = scope.borrow(&mut inner, [2, 3])?;
+        ops::neg(&scope.borrow(&x, [2, 2])?, &mut out.slice(1, ..2)?)
+    })?;
+    // Only cudarc's events order this other stream.
+    Ok(stream.context().new_stream().unwrap().clone_dtoh(&out).unwrap())
+}
+
+/// cudarc makes one only when it is built for certain versions of CUDA.
+fn another_context(primary: &CudaContext) -> Arc<CudaContext> {
+    let (mut context, device) = (std::ptr::null_mut(), primary.cu_device());
+    // SAFETY: the symbol has this signature in `cuda.h`, and the result is the context's one owner.
+    unsafe {
+        let driver = libloading::Library::new("libcuda.so.1").unwrap();
+        let create = driver.get::<extern "C" fn(&mut CUcontext, u32, i32) -> i32>("cuCtxCreate_v2");
+        assert_eq!(create.unwrap()(&mut context, 0, device), 0);
+        CudaContext::from_raw_context(0, device, context).unwrap()
+    }
+}
+
+#[test]
+fn kernels_run_on_cudarcs_contexts_streams_and_slices() -> Result<()> {
+    if skipped_without_gpu() {
+        return Ok(());
+    }
+    let (primary, expected) = (CudaContext::new(0).unwrap(), [9, -1, -2, 9, -3, -4, 9]);
+    for stream in [primary.new_stream().unwrap(), primary.default_stream()] {
+        assert_eq!(negate_on(&hardware(), &stream)?, expected);
+    }
+    let other = another_context(&primary);
+    let device =
+        builder().context(&other).tune(Tune::Off).cache_dir(env!("CARGO_TARGET_TMPDIR")).build()?;
+    let stream = other.new_stream().unwrap();
+    assert_eq!(negate_on(&device, &stream)?, expected);
+    assert_refused(
+        hardware().adopt_stream(&stream),
+        ErrorKind::Argument,
+        &["another CUDA context"],
+    );
+    assert_refused(
+        hardware().adopt_stream(&primary.per_thread_stream()),
+        ErrorKind::Argument,
+        &["per-thread"],
+    );
+    assert_refused(cpu()?.adopt_stream(&stream), ErrorKind::Argument, &["no GPU"]);
+    Ok(())
+}
+
+#[test]
+fn the_callers_capture_gets_the_models_config_and_keeps_its_tensors() -> Result<()> {
+    if skipped_without_gpu() {
+        return Ok(());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let device = builder().cache_dir(folder.path()).tune(Tune::On).build()?;
+    let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+    let (x, mut total) = (counting::<f32>(&device, &[100])?, Tensor::<f32>::zeros(&device, [])?);
+    let adopted = device.adopt_stream(&stream)?;
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+    adopted.scope(|_| ops::sum(&alloc::add(&x, &x)?, None, &mut total))?;
+    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    let graph = stream.end_capture(flags).unwrap().unwrap();
+    assert_eq!((device.counters().tuned, device.cache().configs()?.len()), (0, 0));
+    drop(x);
+    let _reuse = filled::<f32>(&device, &[100], 7.0)?;
+    graph.launch().and_then(|()| stream.synchronize()).unwrap();
+    drop(graph);
+    assert_same(&alloc::neg(&total)?, [-9900.0]);
+    Ok(())
+}
