@@ -149,3 +149,40 @@ fn a_grid_may_pass_65535_in_any_dimension() {
     number(&mut out).unwrap();
     assert_same(&out, (0..2 * 65537).map(f64::from));
 }
+
+#[test]
+fn random_views_with_extreme_arguments_stay_within_their_memory() {
+    use rand::RngExt;
+    use rand::seq::IndexedRandom;
+    let (whole, mut made) = (counting::<i32>(&hardware(), &[2, 3, 4]).unwrap(), 0);
+    for mut random in (0..cases(5000) as u64).map(generator) {
+        let mut view = whole.slice(0, ..).unwrap();
+        for _ in 0..4 {
+            let (rank, choice, dim) = (
+                random.random_range(0..4),
+                random.random_range(0..6),
+                [-9, -1, 0, 1, 2, isize::MIN],
+            );
+            let dim = *dim.choose(&mut random).unwrap();
+            let mut size = || {
+                *[0, 1, 1, 2, 2, 3, 4, 6, 12, 1 << 32, 1 << 48, usize::MAX]
+                    .choose(&mut random)
+                    .unwrap()
+            };
+            let [first, second] = [(); 2].map(|()| (0..rank).map(|_| size()).collect::<Vec<_>>());
+            let next = match choice {
+                0 => view.as_strided(first, second, size()),
+                1 => view.slice(dim, size()..=size()),
+                2 => view.split_at(dim, size()).map(|(_, back)| back),
+                3 => view.transpose(dim, 0),
+                4 => view.expand(first),
+                _ => view.reshape(first),
+            };
+            view = next.inspect(|_| made += 1).unwrap_or(view);
+        }
+        if view.len() < 1000 {
+            assert!(view.to_vec().unwrap().iter().all(|value| (0..24).contains(value)), "{view:?}");
+        }
+    }
+    assert!(made > cases(5000) / 2);
+}

@@ -99,7 +99,7 @@ impl Cache {
             .as_u64()
             .ok_or_else(|| error!(Argument, "it is no bundle: it has no `format`"))?;
         ensure!(
-            format <= FORMAT,
+            (1..=FORMAT).contains(&format),
             Argument,
             "the bundle has format {format}, and this ninetooth reads up to {FORMAT}"
         );

@@ -102,7 +102,7 @@ impl Cache {
         unseal(&key, serde_json::from_slice(&self.read(kind, &key)?).ok()?)
     }
 
-    pub(crate) fn write_json(&self, kind: Kind, key: Hash, content: &Value) {
+    pub(crate) fn write_json(&self, kind: Kind, key: impl Display + Copy, content: &Value) {
         self.write_or_warn(kind, key, format!("{:#}\n", seal(key, content)).as_bytes());
     }
 
@@ -141,7 +141,7 @@ impl Cache {
         }
     }
 
-    fn write_or_warn(&self, kind: Kind, key: Hash, bytes: &[u8]) {
+    fn write_or_warn(&self, kind: Kind, key: impl Display, bytes: &[u8]) {
         match self.folder.as_ref().map(|_| self.write(kind, key, bytes)) {
             Some(Err(error)) => self.warned.call_once(|| tracing::warn!("{error}")),
             _ => self.note_written(bytes.len() as u64),

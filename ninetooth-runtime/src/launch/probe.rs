@@ -45,7 +45,7 @@ impl Inner {
         let cached = || {
             self.cache.read_json(Kind::Probe, key)?["max_tile"]
                 .as_i64()
-                .filter(|size| (1..=LARGEST).contains(size))
+                .filter(|size| (USUAL / 4..=LARGEST).contains(size))
         };
         let known = self.memos.max_tile.get().copied().or_else(cached);
         let _first = known.is_none().then(|| self.cache.lock(key));

@@ -1,13 +1,16 @@
 //! The tuner on a device that misbehaves, in ways that the CPU cannot.
 
+use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use ninetooth_core::language::{ViewMut, apply, block_size};
 use ninetooth_core::{ErrorKind, Result, ensure};
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::backend::{Backend, Build, Built, Description, Queue};
+use crate::cache::Kind;
 use crate::cpu::Cpu;
 use crate::{Device, Kernel, Tensor, Tune};
 
@@ -119,5 +122,36 @@ fn memory_that_is_dropped_under_capture_is_freed_after_it() -> Result<()> {
     faults.captured.store(false, Relaxed);
     let _next = Tensor::<u8>::zeros(&device, [1])?;
     assert_eq!(faults.frees.load(Relaxed), before + 1);
+    Ok(())
+}
+
+/// A checksum catches accidents, and not a bundle that someone has edited and sealed again.
+#[test]
+fn a_well_sealed_entry_with_senseless_values_gives_a_right_result() -> Result<()> {
+    let ((mut x, _, folder), kernel) = (faulty()?, increment());
+    kernel.call((&mut x,)).launch()?;
+    let (cache, mut whole) = (x.device().cache(), x.device().cache().configs()?[0].to_json());
+    let name = fs::read_dir(folder.path().join("tuned")).unwrap().next().unwrap().unwrap().path();
+    let key = name.file_stem().unwrap().to_str().unwrap();
+    whole["config"]["other"] = 1.into();
+    let values = json!([0, 1, 3, 1u64 << 31, 1u64 << 62, u64::MAX, -1, 0.5, "16", null, [], {}]);
+    for field in
+        ["/config/block", "/config/warps", "/config/other", "/config", "/full", "/problem", ""]
+    {
+        for value in values.as_array().unwrap() {
+            let mut entry = whole.clone();
+            *entry.pointer_mut(field).unwrap() = value.clone();
+            cache.write_json(Kind::Tuned, key, &entry);
+            let device = Device::builder()
+                .device("cpu")
+                .threads(1)
+                .max_configs(1)
+                .cache_dir(folder.path())
+                .build()?;
+            let mut x = Tensor::zeros(&device, [1000])?;
+            kernel.call((&mut x,)).launch()?;
+            assert_eq!(x.to_vec()?, [1; 1000], "{entry}");
+        }
+    }
     Ok(())
 }

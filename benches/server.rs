@@ -1,0 +1,118 @@
+//! What a server meets over time: the cost of a plan, a million launches from eight threads, and a first
+//! call on a full cache. Each result is checked. A number as the argument replaces the million.
+
+use std::error::Error;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use ninetooth::cudarc::driver::CudaContext;
+use ninetooth::ops::{self, alloc};
+use ninetooth::prelude::*;
+use ninetooth::{Miss, Tune};
+
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+const THREADS: usize = 8;
+const ROUNDS: usize = 5;
+
+fn plan(device: &Device) -> Result<()> {
+    let (most, d) = (8192, if device.is_cpu() { 64 } else { 4096 });
+    let (x, norm) =
+        (Tensor::<bf16>::randn(device, [most, 2 * d], 0)?, Tensor::randn(device, [d], 1)?);
+    let weight = Tensor::randn(device, [d, d], 2)?;
+    let layer = |tokens| {
+        let activated = alloc::silu_and_mul(&x.slice(0, ..tokens)?)?;
+        alloc::linear(&alloc::rms_norm(&activated, &norm, 1e-5)?, &weight, None).map(drop)
+    };
+    let start = Instant::now();
+    device.plan(1..=most).on_miss(Miss::Fail).prepare(layer)?;
+    let planned = device.counters();
+    println!("planning 1 to {most} tokens: {:.1?} ({planned})", start.elapsed());
+    let mut times = Vec::new();
+    for tokens in 1..=most {
+        // Recording leaves out the CPU's own work.
+        let start = Instant::now();
+        device.record(|| layer(tokens).map(|()| times.push(start.elapsed())))?;
+    }
+    times.sort_unstable();
+    assert_eq!(device.counters(), planned);
+    println!("  then the first three launches at a count take {:.0?} of the host", times[most / 2]);
+    Ok(())
+}
+
+/// In MiB: this process's on the host, and everyone's on the GPU.
+fn memory_in_use(device: &Device) -> Result<(usize, usize)> {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let resident = status.split_whitespace().skip_while(|&word| word != "VmRSS:").nth(1);
+    let (free, total) =
+        if device.is_cpu() { (0, 0) } else { CudaContext::new(0)?.mem_get_info()? };
+    Ok((resident.map_or(Ok(0), str::parse::<usize>)? >> 10, (total - free) >> 20))
+}
+
+/// Each thread adds ones to corners of its own 100 by 100 matrix, and counts on the host too.
+fn soak(device: &Device, launches: usize) -> Result<()> {
+    let ones = Tensor::from_slice(device, [100, 100], &[1i32; 10_000])?;
+    let share = launches / THREADS / ROUNDS;
+    let serve = |first: usize| {
+        device.new_stream()?.scope(|_| {
+            let (total, mut expected) = (Tensor::zeros(device, [100, 100])?, vec![0; 10_000]);
+            for shape in (first..first + share / 2).map(|turn| turn * 7919 % 10_000) {
+                let (rows, columns) = (shape / 100 + 1, shape % 100 + 1);
+                let corner = |x: &Tensor<i32>| x.slice(0, ..rows)?.slice(1, ..columns);
+                ops::copy(&alloc::add(&corner(&total)?, &corner(&ones)?)?, &mut corner(&total)?)?;
+                expected
+                    .chunks_mut(100)
+                    .take(rows)
+                    .flat_map(|row| &mut row[..columns])
+                    .for_each(|count| *count += 1);
+            }
+            assert_eq!(total.to_vec()?, expected);
+            Ok(())
+        })
+    };
+    for round in 1..=ROUNDS {
+        let start = Instant::now();
+        thread::scope(|scope| {
+            let threads: Vec<_> =
+                (0..THREADS).map(|thread| scope.spawn(move || serve(thread * share / 2))).collect();
+            threads.into_iter().try_for_each(|thread| thread.join().expect("a wrong result"))
+        })?;
+        let ((host, gpu), done) = (memory_in_use(device)?, round * share * THREADS);
+        println!(
+            "{done:7} launches: {host} MiB on the host, {gpu} MiB on the GPU, {:.1?}",
+            start.elapsed()
+        );
+    }
+    Ok(())
+}
+
+/// The median of a new device's first call, beside this many other entries.
+fn first_call(entries: usize) -> Result<Duration> {
+    let folder = tempfile::tempdir()?;
+    let call = || -> Result<Duration> {
+        let device = Device::builder().cache_dir(folder.path()).tune(Tune::On).build()?;
+        let (x, start) = (Tensor::<bf16>::zeros(&device, [8, 512])?, Instant::now());
+        alloc::silu_and_mul(&x).and(device.synchronize())?;
+        Ok(start.elapsed())
+    };
+    call()?;
+    let tuned = folder.path().join("tuned");
+    let entry = fs::read(fs::read_dir(&tuned)?.next().ok_or("nothing was tuned")??.path())?;
+    (0..entries).try_for_each(|key| fs::write(tuned.join(format!("{key:032x}.json")), &entry))?;
+    let mut times = (0..31).map(|_| call()).collect::<Result<Vec<_>>>()?;
+    times.sort_unstable();
+    Ok(times[times.len() / 2])
+}
+
+fn main() -> Result<()> {
+    let launches = std::env::args().find_map(|word| word.parse().ok()).unwrap_or(1_000_000);
+    let folder = tempfile::tempdir()?;
+    let open = || Device::builder().cache_dir(folder.path()).build();
+    println!("{}", open()?);
+    plan(&open()?)?;
+    soak(&open()?, launches)?;
+    for entries in [10, 10_000] {
+        println!("first call on a warm cache of {entries} entries: {:.2?}", first_call(entries)?);
+    }
+    Ok(())
+}
