@@ -4,12 +4,15 @@ mod arrange;
 mod array;
 mod bench;
 mod cache;
+mod explain;
+mod export;
 mod files;
 mod info;
 mod npy;
 mod operators;
 mod ptx;
 mod run;
+mod sample;
 mod settings;
 
 use std::io::{self, ErrorKind};
@@ -29,6 +32,10 @@ enum Command {
     Bench(bench::Options),
     /// Print an operator's PTX, for the cost model's config. Needs no GPU
     Ptx(ptx::Options),
+    /// Show how an operator comes by its config, and what its code does with memory
+    Explain(explain::Options),
+    /// Write an operator as PTX, a C header and a C launcher. Needs no GPU
+    Export(export::Options),
     /// Show which source element each position of an arrangement stands for
     Arrange(arrange::Options),
     /// Run an operator on .npy files
@@ -51,6 +58,8 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Bench(options) => bench::main(&options, out),
         Command::Ptx(options) => ptx::main(&options, out),
+        Command::Explain(options) => explain::main(&options, out),
+        Command::Export(options) => export::main(&options, out),
         Command::Arrange(options) => arrange::main(&options, out),
         Command::Run(options) => run::main(&options, out),
         Command::Info => info::main(out),

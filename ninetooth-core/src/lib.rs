@@ -22,11 +22,16 @@ pub mod schedule;
 pub mod simulator;
 pub mod thread;
 
+pub mod explain;
+pub mod export;
+
+mod compiled;
 mod error;
 mod hash;
 pub mod limits;
 mod target;
 
+pub use compiled::Compiled;
 pub use error::{Error, ErrorKind, Result, Site, commas};
 pub use hash::Hash;
 pub use target::{Arch, Target};

@@ -176,9 +176,9 @@ fn declarations(parameters: &[Parameter]) -> TokenStream {
                     quote_spanned!(span=> let #binding = #private::size(#index, #text, #bounds);),
                 );
             }
-            Kind::Scalar => {
-                sizes.extend(quote_spanned!(span=> let #binding = #private::scalar::<#ty>(#index);))
-            }
+            Kind::Scalar => sizes.extend(
+                quote_spanned!(span=> let #binding = #private::scalar::<#ty>(#index, #text);),
+            ),
             Kind::Constexpr if matches!(kind_of(ty), Kind::Size) => {
                 let bounds = bounds(parameter, quote!(CONSTEXPR));
                 sizes.extend(

@@ -126,6 +126,11 @@ pub trait Executable: Any + Send + Sync {
     /// live tensors for which the facts of the variant hold.
     fn launch(self: Arc<Self>, queue: &dyn Queue, programs: u32, words: &[u64]) -> Result<()>;
 
+    /// Of each thread, if there is machine code.
+    fn registers(&self) -> Option<usize> {
+        None
+    }
+
     /// Whether the compiler ran out of registers.
     fn spills(&self) -> bool {
         false
@@ -138,6 +143,12 @@ pub struct Command {
     pub executable: Arc<dyn Executable>,
     pub programs: u32,
     pub words: Vec<u64>,
+}
+
+impl Command {
+    pub fn run(&self, queue: &dyn Queue) -> Result<()> {
+        self.executable.clone().launch(queue, self.programs, &self.words)
+    }
 }
 
 pub trait Sequence: Send + Sync {
@@ -154,9 +165,7 @@ struct InOrder(Vec<Command>);
 
 impl Sequence for InOrder {
     fn run(&self, queue: &dyn Queue) -> Result<()> {
-        self.0.iter().try_for_each(|command| {
-            command.executable.clone().launch(queue, command.programs, &command.words)
-        })
+        self.0.iter().try_for_each(|command| command.run(queue))
     }
 }
 
@@ -184,7 +193,7 @@ impl Build<'_> {
             |(program, &width)| lower::lower(program, arch, self.mapping, width, shared_limit);
         let kernels =
             self.programs.iter().zip(self.widths).map(lower).collect::<Result<Vec<_>>>()?;
-        let module = ptx::print(self.name, &kernels, arch);
+        let module = ptx::print(self.name, kernels.iter(), arch);
         Ok((kernels, module))
     }
 }

@@ -19,14 +19,16 @@ mod tensor;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use cache::{Cache, Tuned, Usage};
+pub use cuda::{RawArgument, RawKernel};
 pub use device::{Counters, Device};
 pub use graph::Graph;
 pub use launch::{
-    Argument, Body, Call, Closure, Constexpr, Kernel, Miss, Parameter, Parameters, Plan,
+    Argument, Body, Call, Closure, Constexpr, Export, Exported, Kernel, Miss, Parameter,
+    Parameters, Plan,
 };
 pub use settings::{DeviceBuilder, Tune};
 #[cfg(feature = "simulator")]
-pub use simulated::simulated_device;
+pub use simulated::{simulate_entry, simulated_device};
 pub use stream::{Memory, Scope, Stream};
 pub use tensor::{Tensor, TensorOf};
 

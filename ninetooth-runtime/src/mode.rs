@@ -8,7 +8,8 @@ use ninetooth_core::{Result, ensure, error};
 use rustc_hash::FxHashSet;
 
 use crate::Device;
-use crate::backend::Command;
+use crate::backend::{Command, Queue};
+use crate::launch::Inspected;
 use crate::tensor::Storage;
 
 thread_local! {
@@ -23,6 +24,8 @@ pub enum Mode {
     Survey,
     /// A launch is made ready.
     Plan,
+    /// A launch is made ready, and says how.
+    Inspect,
 }
 
 /// What launches left in place of running.
@@ -32,6 +35,7 @@ pub struct Deferral {
     pub commands: Vec<Command>,
     /// Each with whether it is written.
     pub storages: Vec<(Arc<Storage>, bool)>,
+    pub inspected: Vec<Inspected>,
     /// The kernels and signatures that have been surveyed or planned.
     pub seen: FxHashSet<(TypeId, Box<[u64]>)>,
 }
@@ -65,12 +69,13 @@ impl Mode {
         launches: impl FnOnce() -> Result<()>,
     ) -> Result<Deferral> {
         Mode::ensure_free()?;
-        let (commands, storages, seen) = Default::default();
+        let (commands, storages, inspected, seen) = Default::default();
         DEFERRAL.set(Some(Deferral {
             device: device.clone(),
             mode: self,
             commands,
             storages,
+            inspected,
             seen,
         }));
         let _stop = Stop;
@@ -82,4 +87,28 @@ impl Mode {
 /// `None` if nothing is deferred.
 pub fn defer<R>(add: impl FnOnce(&mut Deferral) -> R) -> Option<R> {
     DEFERRAL.with_borrow_mut(|deferral| deferral.as_mut().map(add))
+}
+
+/// Records some launches, or makes them with `run` on the current stream. `commands` has the same launches,
+/// for a graph to keep.
+pub fn issue<'a>(
+    device: &Device,
+    storages: impl Iterator<Item = (&'a Arc<Storage>, bool)> + Clone,
+    commands: impl FnOnce() -> Vec<Command>,
+    run: impl FnOnce(&dyn Queue) -> Result<()>,
+) -> Result<()> {
+    let owned = storages.clone().map(|(storage, writes)| (storage.clone(), writes));
+    if Mode::of(device) == Mode::Record {
+        defer(|recording| {
+            recording.commands.extend(commands());
+            recording.storages.extend(owned);
+        });
+        return Ok(());
+    }
+    device.lane().submit(storages.map(|(storage, writes)| (&**storage, writes)), |queue| {
+        if queue.is_captured() {
+            queue.give_to_capture(Box::new((commands(), owned.collect::<Vec<_>>())))?;
+        }
+        run(queue)
+    })
 }

@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use ninetooth_core::simulator::{GlobalMemory, simulate};
 use ninetooth_core::thread::Kernel;
-use ninetooth_core::{Arch, Result};
+use ninetooth_core::{Arch, Result, error};
+use rustc_hash::FxHashMap;
 
 use crate::backend::{Backend, Build, Built, Description, Executable, Queue, Stage, own};
 use crate::{Device, lock};
@@ -16,9 +17,17 @@ use crate::{Device, lock};
 /// A device that runs the code for a target, such as `"sm_90a"`, and keeps its PTX.
 pub fn simulated_device(arch: &str) -> Result<Device> {
     let arch = arch.parse()?;
-    let (description, (memory, modules, has_queue)) =
+    let (description, (memory, modules, entries, has_queue)) =
         (Description::imagined("simulated", arch), Default::default());
-    Device::imagined(Box::new(Simulated { arch, description, memory, modules, has_queue }))
+    Device::imagined(Box::new(Simulated { arch, description, memory, modules, entries, has_queue }))
+}
+
+/// Runs an entry that the device has compiled, as a launcher in C would. `words` are its parameters.
+pub fn simulate_entry(device: &Device, entry: &str, programs: u32, words: &[u64]) -> Result<()> {
+    let simulated = own::<Simulated>(&*device.0.backend)?;
+    let kernel = lock(&simulated.entries).get(entry).cloned();
+    let kernel = kernel.ok_or_else(|| error!(Argument, "the device has not compiled {entry}"))?;
+    simulate(&kernel, programs, words, &mut lock(&simulated.memory))
 }
 
 struct Simulated {
@@ -26,6 +35,7 @@ struct Simulated {
     description: Description,
     memory: Arc<Mutex<GlobalMemory>>,
     modules: Mutex<Vec<String>>,
+    entries: Mutex<FxHashMap<String, Kernel>>,
     has_queue: AtomicBool,
 }
 
@@ -50,6 +60,7 @@ impl Backend for Simulated {
     fn build(&self, build: &Build<'_>) -> Result<Built> {
         let (kernels, module) = build.for_gpu(self.arch, self.description.shared_limit)?;
         lock(&self.modules).push(module.text.clone());
+        lock(&self.entries).extend(module.entries.into_iter().zip(kernels.clone()));
         let stage = |kernel: Kernel| Stage {
             parameters: kernel.parameters.clone(),
             executable: Arc::new(kernel),

@@ -15,7 +15,6 @@ use case::Case;
 
 #[derive(Deserialize)]
 struct Expected {
-    name: String,
     #[serde(flatten)]
     case: Case,
     levels: Vec<Vec<usize>>,
@@ -30,7 +29,7 @@ fn cases() -> Vec<Expected> {
 
 #[test]
 fn evaluate_as_listed() {
-    for Expected { name, case, levels, offsets } in cases() {
+    for Expected { case, levels, offsets } in cases() {
         let evaluation =
             arrange::evaluate(&case.source_shape, |view| case::arrange(&case.steps, view)).unwrap();
         let got: Vec<_> = evaluation
@@ -38,7 +37,7 @@ fn evaluate_as_listed() {
             .iter()
             .map(|offset| offset.map_or(-1, |offset| offset as i64))
             .collect();
-        assert_eq!((evaluation.levels, got), (levels, offsets), "{name}");
+        assert_eq!((evaluation.levels, got), (levels, offsets), "{:?}", case.name);
     }
 }
 
@@ -80,9 +79,9 @@ pub fn copy_through(device: &Device, case: Arc<Case>, levels: &[Vec<usize>]) -> 
 #[test]
 fn copy_kernels_see_the_listed_offsets() {
     on_each_device(|device| {
-        for Expected { name, case, levels, offsets } in cases() {
-            println!("{name}");
-            assert_eq!(copy_through(device, Arc::new(case), &levels)?, offsets, "{name}");
+        for Expected { case, levels, offsets } in cases() {
+            println!("{:?}", case.name);
+            assert_eq!(copy_through(device, Arc::new(case), &levels)?, offsets);
         }
         Ok(())
     });

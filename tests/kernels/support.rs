@@ -16,12 +16,16 @@ pub fn on_gpu() -> bool {
 
 /// Says so, past the test harness's capture, if a test that needs a GPU cannot run.
 pub fn skipped_without_gpu() -> bool {
-    if !on_gpu() {
+    skipped_without(on_gpu(), "NINETOOTH_DEVICE=cuda")
+}
+
+pub fn skipped_without(present: bool, what: &str) -> bool {
+    if !present {
         let name = std::thread::current().name().unwrap_or_default().to_owned();
-        let note = format!("skipped {name}: it needs NINETOOTH_DEVICE=cuda\n");
+        let note = format!("skipped {name}: it needs {what}\n");
         std::io::stderr().write_all(note.as_bytes()).unwrap();
     }
-    !on_gpu()
+    !present
 }
 
 /// For the hardware under test.

@@ -5,6 +5,7 @@ use serde::Deserialize;
 
 #[derive(Deserialize)]
 pub struct Case {
+    pub name: Option<String>,
     pub source_shape: Vec<usize>,
     pub steps: Vec<Step>,
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use ninetooth::arrange::evaluate;
 use serde_json::json;
 
-use crate::files::read_json;
+use crate::files::{Output, read_json};
 use case::{Case, arrange};
 
 const STEPS: usize = 256;
@@ -23,10 +23,13 @@ pub struct Options {
     /// Print {"levels", "offsets"}, with -1 for padding and for positions that do not exist
     #[arg(long)]
     json: bool,
+    /// Draw it, with the case's "name" as the title: into a file, or without one to the standard output
+    #[arg(long, value_name = "OUT.svg", num_args = 0..=1, conflicts_with = "json")]
+    svg: Option<Option<PathBuf>>,
 }
 
 pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
-    let Case { source_shape, steps } = read_json(&options.case)?;
+    let Case { name, source_shape, steps } = read_json(&options.case)?;
     ensure!(steps.len() <= STEPS, "a case may have at most {STEPS} steps");
     ensure!(
         steps.iter().all(|step| step.level < LEVELS),
@@ -48,6 +51,11 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
         }
     });
     let evaluation = evaluation.with_context(|| options.case.display().to_string())?;
+    if let Some(path) = &options.svg {
+        let picture = evaluation.svg(name.as_deref().unwrap_or_default())?;
+        let write = |out: &mut dyn Write| Ok(out.write_all(picture.as_bytes())?);
+        return path.as_ref().map_or_else(|| write(out), |path| Output::new(path)?.write(write));
+    }
     let offsets: Vec<_> =
         evaluation.offsets.iter().map(|offset| offset.map_or(-1, |offset| offset as i64)).collect();
     if options.json {

@@ -16,9 +16,10 @@ use ninetooth::{DType, ops};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::array::{Array, typed};
+use crate::array::Array;
 use crate::files::{Output, read_json};
-use crate::operators::{self, Invocation, Operator, fixed_type};
+use crate::operators::{self, Invocation, Operator};
+use crate::sample::{random_inputs, random_tensor};
 use crate::settings::Settings;
 use check::Reference;
 
@@ -58,7 +59,6 @@ struct Task<'a> {
     reference: Reference,
     dtype: DType,
     settings: Settings,
-    input_shapes: Vec<Vec<usize>>,
 }
 
 /// A task whose result has been found right, with the tensors to time it on.
@@ -166,39 +166,21 @@ impl<'a> Task<'a> {
         let threshold = operator.settings.iter().filter(|(name, _)| *name == "threshold");
         let given: Vec<_> =
             threshold.map(|(name, _)| format!("{name}={}", rows::THRESHOLD)).collect();
-        let (settings, input_shapes) =
-            (Settings::new(operator.settings, &given)?, operator.input_shapes(&workload.shape)?);
-        Ok(Some(Task { workload, operator, reference, dtype, settings, input_shapes }))
+        let settings = Settings::new(operator.settings, &given)?;
+        operator.input_shapes(&workload.shape)?;
+        Ok(Some(Task { workload, operator, reference, dtype, settings }))
     }
 
     fn prepare(&self, device: &Device) -> Result<Trial<'_>> {
         let fresh = |set: usize| -> Result<Invocation<'_>> {
-            let input = |((seed, shape), name): ((u64, &Vec<usize>), &&str)| {
-                let (dtype, count) = (
-                    fixed_type(name).unwrap_or(self.dtype),
-                    shape.iter().copied().fold(1, usize::saturating_mul),
-                );
-                let indices: Vec<_> = match *name {
-                    // The sequences take the pages in turn, as they do when they grow together.
-                    "table" => (0..count)
-                        .map(|at| (at % shape[1] * shape[0] + at / shape[1]) as i64)
-                        .collect(),
-                    "lengths" => vec![self.workload.shape[3] as i64; count],
-                    _ => {
-                        return Ok(
-                            typed!(Number, dtype, T => random_tensor::<T>(device, shape, seed)?.into()),
-                        );
-                    }
-                };
-                Ok(Tensor::from_slice(device, shape, &indices)?.into())
-            };
-            let inputs =
-                (8 * set as u64..).zip(&self.input_shapes).zip(self.operator.inputs).map(input);
-            let mut call = Invocation {
-                inputs: inputs.collect::<Result<_>>()?,
-                outputs: Vec::new(),
-                settings: &self.settings,
-            };
+            let inputs = random_inputs(
+                self.operator,
+                device,
+                self.dtype,
+                &self.workload.shape,
+                8 * set as u64,
+            )?;
+            let mut call = Invocation { inputs, outputs: Vec::new(), settings: &self.settings };
             self.operator.invoke(&mut call).map(|()| call)
         };
         let (first, Workload { op, shape, .. }) = (fresh(0)?, self.workload);
@@ -215,21 +197,6 @@ impl Trial<'_> {
     fn time(&mut self, device: &Device) -> Result<f64> {
         microseconds(device, self.sets.len(), |set| self.operator.invoke(&mut self.sets[set]))
     }
-}
-
-/// Normal floats, or any integers. It is made on the device, since the host would take seconds.
-fn random_tensor<T: Number>(device: &Device, shape: &[usize], seed: u64) -> Result<Tensor<T>> {
-    #[kernel]
-    fn fill<T: Number>(seed: u64, #[shape(_)] x: &mut Tensor<T>) {
-        apply((x.tile(2048),), |x| match T::DTYPE.is_float() {
-            true => x.store(random_normal(seed, x.position())),
-            false => x.store((random(seed, x.position()) * 256.0).floor()),
-        });
-    }
-
-    let x = Tensor::empty(device, shape)?;
-    Fill::call(seed, &mut x.reshape([x.len()])?).pin(&Config::new().with("warps", 8)).launch()?;
-    Ok(x)
 }
 
 /// In TB/s, for a tensor of 1 GiB, or of 16 MiB on the CPU.

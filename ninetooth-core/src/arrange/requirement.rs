@@ -12,13 +12,15 @@ pub struct Requirement {
     /// The message alternates between these and `values`.
     words: Vec<String>,
     values: Vec<Expr>,
+    /// As the user wrote it, for a `require!`.
+    pub text: Option<String>,
     pub site: Option<Site>,
 }
 
 impl Requirement {
     /// Starts the message. [`value`](Self::value) and [`words`](Self::words) continue it.
     pub fn new(holds: Expr, words: impl Into<String>) -> Requirement {
-        Requirement { holds, words: vec![words.into()], values: Vec::new(), site: None }
+        Requirement { holds, words: vec![words.into()], values: Vec::new(), text: None, site: None }
     }
 
     /// The same message, for another condition.

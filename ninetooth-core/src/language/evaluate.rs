@@ -20,6 +20,10 @@ pub struct Evaluation {
     /// For each position, row-major over all levels, its offset in a contiguous source. `None` is
     /// padding, or a position that does not exist.
     pub offsets: Vec<Option<usize>>,
+    /// For each position, whether it is padding.
+    pub padding: Vec<bool>,
+    /// The shape of the source.
+    pub source: Vec<usize>,
 }
 
 /// Applies an arrangement with constant sizes to a tensor of this shape, without a device. It may
@@ -53,18 +57,22 @@ fn list(arrangement: &Arrangement, source: &[usize]) -> Result<Evaluation> {
     ensure!(count <= POSITIONS, Shape, "levels {levels:?} have over {POSITIONS} positions to list");
     let vars: Vec<_> =
         arrangement.levels.iter().flatten().map(|dimension| dimension.var()).collect();
-    let offset = |position: usize| {
+    let place = |position: usize| {
         let index = |var| {
             let axis = vars.iter().position(|&own| own == var).unwrap_or(0);
             (position / sizes[axis + 1..].iter().product::<usize>() % sizes[axis]) as i64
         };
-        let mut tests = arrangement.conditions.iter().flat_map(Condition::tests);
-        tests.all(|test| test.evaluate(&index) >= 0).then(|| {
+        let fails =
+            |condition: &&Condition| condition.tests().iter().any(|test| test.evaluate(&index) < 0);
+        let failed = arrangement.conditions.iter().rfind(fails);
+        let offset = failed.is_none().then(|| {
             let pairs = arrangement.coordinates.iter().zip(source);
             pairs.fold(0, |offset, (coordinate, size)| {
                 offset * size + coordinate.evaluate(&index) as usize
             })
-        })
+        });
+        (offset, matches!(failed, Some(Condition::Inside { .. })))
     };
-    Ok(Evaluation { offsets: (0..count).map(offset).collect(), levels })
+    let (offsets, padding) = (0..count).map(place).unzip();
+    Ok(Evaluation { levels, offsets, padding, source: source.to_vec() })
 }

@@ -10,6 +10,7 @@ mod evaluate;
 mod maths;
 mod operators;
 pub mod parameters;
+mod picture;
 mod random;
 mod shaping;
 mod sizes;

@@ -85,8 +85,11 @@ pub fn check_constexpr(name: &str, value: usize, bounds: Bounds) {
 }
 
 #[track_caller]
-pub fn scalar<T: Element>(parameter: usize) -> Tile<T> {
-    Tile::make(|tracer| Ok(tracer.builder.scalar(parameter, T::DTYPE).into()))
+pub fn scalar<T: Element>(parameter: usize, name: &str) -> Tile<T> {
+    Tile::make(|tracer| {
+        tracer.signature.scalars.push((parameter, name.to_owned(), T::DTYPE));
+        Ok(tracer.builder.scalar(parameter, T::DTYPE).into())
+    })
 }
 
 /// The sizes behind a `..name`.

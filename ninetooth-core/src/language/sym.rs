@@ -86,6 +86,7 @@ pub fn require_that(condition: impl super::Operand<bool>, text: &str) {
         vars.sort_unstable();
         vars.dedup();
         let mut requirement = Requirement::new(holds, format!("`{text}` does not hold"));
+        requirement.text = Some(text.to_owned());
         for (place, var) in vars.into_iter().enumerate() {
             let symbol = Expr::index(var, limits::SIZE);
             let lead = if place == 0 { ":" } else { "," };

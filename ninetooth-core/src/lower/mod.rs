@@ -18,6 +18,7 @@ mod panels;
 mod plan;
 mod product;
 mod reduce;
+mod report;
 mod rings;
 mod roles;
 
@@ -36,6 +37,7 @@ use crate::thread::{
 use crate::tile::{Block, Op, Statement, TileType, Value};
 use crate::{Arch, Result, ensure, error, limits};
 use plan::Plan;
+pub use report::{Movement, Narrowed, Route, movements};
 
 /// Bytes of parameters that every driver accepts.
 const PARAMETER_BYTES: usize = 4096;

@@ -279,7 +279,7 @@ impl<'a> Plan<'a> {
 }
 
 /// The tile that a statement makes or stores.
-fn accessed(statement: &Statement) -> Value {
+pub fn accessed(statement: &Statement) -> Value {
     match statement.op {
         Op::Store(_, value) => value,
         _ => statement.results[0],

@@ -118,13 +118,15 @@ impl Program {
 }
 
 impl IndexWidth {
+    /// The least magnitude that needs 64 bits. Lowering simplifies again, which may move a constant of up to
+    /// a tile's size.
+    pub const NARROW: i64 = (1 << 31) - (1 << 20);
     /// The least width in which none of these expressions overflows for these arguments.
     pub fn needed(index_maps: &[Expr], arguments: &[i64]) -> Result<IndexWidth> {
         let known = |var: Var| var.among(arguments);
         let magnitude = index_maps.iter().map(|expr| expr.magnitude(&known)).max().unwrap_or(0);
         ensure!(magnitude < 1 << 62, Shape, "the kernel's index arithmetic could overflow 64 bits");
-        // Lowering simplifies again, which may move a constant of up to a tile's size.
-        Ok(if magnitude < (1 << 31) - (1 << 20) { IndexWidth::Narrow } else { IndexWidth::Wide })
+        Ok(if magnitude < Self::NARROW { IndexWidth::Narrow } else { IndexWidth::Wide })
     }
 }
 

@@ -14,16 +14,20 @@ pub struct Module {
     pub entries: Vec<String>,
 }
 
-pub fn print(name: &str, kernels: &[Kernel], arch: Arch) -> Module {
+pub fn print<'a>(
+    name: &str,
+    kernels: impl Iterator<Item = &'a Kernel> + Clone,
+    arch: Arch,
+) -> Module {
     // A user's name is kept only as far as it is an identifier.
     let name: String =
         name.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
     let mut text = format!(".version {}\n.target {arch}\n.address_size 64\n", arch.ptx_version);
-    if kernels.iter().any(|kernel| kernel.shared_bytes > 0) {
+    if kernels.clone().any(|kernel| kernel.shared_bytes > 0) {
         text += "\n.extern .shared .align 1024 .b8 shared[];\n";
     }
     let mut entries = Vec::new();
-    for (stage, kernel) in kernels.iter().enumerate() {
+    for (stage, kernel) in kernels.enumerate() {
         let body = kernel.to_string();
         let hash = Hash::of(&[&stage.to_string(), &body]).to_string();
         entries.push(format!("nt_{name}_{}", &hash[..16]));

@@ -15,13 +15,13 @@ pub struct Binding {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Facts {
-    pub(super) symbols: Vec<Fact>,
+    pub symbols: Vec<Fact>,
     /// For each tensor, in bytes.
     pub alignments: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Fact {
+pub enum Fact {
     Exactly(i64),
     /// A stride that is the next dimension's size times its stride, or 1 if it is the last.
     Packed,
@@ -74,7 +74,7 @@ impl Facts {
                 .map(|(size, _)| size)
         });
         let contiguous = named_in(contiguous, values.len());
-        let in_tiles = in_tiles(trace);
+        let in_tiles = in_tiles(trace, |_| true);
         let fact = |(index, symbol): (usize, &crate::trace::ArgumentSymbol)| {
             let value = values[index];
             let unit = unit_of(value);
@@ -163,10 +163,13 @@ pub(super) fn unit_of(value: i64) -> i64 {
     1 << value.trailing_zeros().min(4)
 }
 
-/// For each symbol, whether the shape of a tile has it.
-pub(super) fn in_tiles(trace: &Trace) -> Vec<bool> {
+/// For each symbol, whether an extent of a tile that `counts` has it.
+pub(super) fn in_tiles(trace: &Trace, counts: impl Fn(&Expr) -> bool) -> Vec<bool> {
     let types = trace.stages.iter().flat_map(|stage| &stage.function.types);
-    named_in(types.flat_map(|ty| &ty.shape), trace.signature.symbols.len())
+    named_in(
+        types.flat_map(|ty| &ty.shape).filter(|extent| counts(extent)),
+        trace.signature.symbols.len(),
+    )
 }
 
 fn named_in<'a>(exprs: impl Iterator<Item = &'a Expr>, count: usize) -> Vec<bool> {

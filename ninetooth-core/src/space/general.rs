@@ -1,12 +1,13 @@
 //! Weaker facts than a launch's own, so that one variant serves many launches.
 
 use super::facts::{Fact, in_tiles, unit_of};
-use super::{Binding, Facts};
+use super::{Binding, Facts, names_meta};
 use crate::limits;
 use crate::passes::evaluate;
+use crate::symbolic::Expr;
 use crate::trace::{Source, Trace};
 
-/// What several launches have in common. They all have the same [general](Binding::general) facts.
+/// What several launches have in common. They all have the same [tiled](Binding::tiled) facts.
 pub struct Common {
     pub facts: Facts,
     /// For each symbol, the bits that any of its values has.
@@ -20,15 +21,24 @@ fn multiple_of(unit: i64, low: i64) -> Fact {
 }
 
 impl Binding {
-    /// The fewest facts that the kernel can be compiled with: the shapes of its tiles, its `constexpr`
-    /// sizes, and which sizes are 0.
+    /// The fewest facts that the kernel can be compiled with: its `constexpr` sizes, which sizes are 0, and the
+    /// extents of tiles that no block size bounds.
     pub fn general(&self, trace: &Trace) -> Facts {
+        let is_bounded = |extent: &Expr| names_meta(extent) && extent.range().high <= 1 << 20;
+        self.keeping(trace, in_tiles(trace, |extent| !is_bounded(extent)))
+    }
+
+    /// Those and the extents of all tiles.
+    pub fn tiled(&self, trace: &Trace) -> Facts {
+        self.keeping(trace, in_tiles(trace, |_| true))
+    }
+
+    fn keeping(&self, trace: &Trace, kept: Vec<bool>) -> Facts {
         let (mut facts, signature) = (self.facts.clone(), &trace.signature);
-        for (index, (symbol, in_tiles)) in signature.symbols.iter().zip(in_tiles(trace)).enumerate()
-        {
+        for (index, (symbol, kept)) in signature.symbols.iter().zip(kept).enumerate() {
             if matches!(symbol.source, Source::Stride { .. }) {
                 facts.symbols[index] = multiple_of(1, 0);
-            } else if !(symbol.constexpr || in_tiles || self.values[index] == 0) {
+            } else if !(symbol.constexpr || kept || self.values[index] == 0) {
                 facts.symbols[index] = multiple_of(1, 1);
             }
         }

@@ -30,7 +30,8 @@ impl Space<'_> {
     pub(super) fn derive_inequalities(&mut self) {
         let trace = self.trace;
         for requirement in trace.requirements.iter().filter(|r| names_meta(&r.holds)) {
-            self.add(requirement.clone(), format!("{} >= 0", trace.show(&requirement.holds)));
+            let derived = || format!("{} >= 0", trace.show(&requirement.holds));
+            self.add(requirement.clone(), requirement.text.clone().unwrap_or_else(derived));
         }
         for stage in &trace.stages {
             self.bound_tiles(stage);

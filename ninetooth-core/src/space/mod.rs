@@ -13,9 +13,10 @@ mod search;
 mod sketch;
 
 pub use config::{Config, Point};
-pub use facts::{Binding, Facts};
+pub use facts::{Binding, Fact, Facts};
 pub use general::Common;
 pub use rank::{Ranked, shortlist, siblings};
+pub use search::Census;
 
 use crate::schedule::Mapping;
 use crate::symbolic::{Expr, Var};
@@ -128,7 +129,10 @@ impl<'a> Space<'a> {
     fn exhausted(&self, inequality: usize, chosen: &[i64]) -> Error {
         let Inequality { requirement, text, .. } = &self.inequalities[inequality];
         let message = requirement.message(&|expr| self.value(expr, chosen).to_string());
-        let error = error!(Config, "no config satisfies `{text}`: {message}");
+        let error = match requirement.text {
+            Some(_) => error!(Config, "no config is left: {message}"),
+            None => error!(Config, "no config satisfies `{text}`: {message}"),
+        };
         requirement.site.into_iter().fold(error, Error::at)
     }
 }

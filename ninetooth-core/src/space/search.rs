@@ -16,18 +16,31 @@ const SAMPLED: u64 = 256;
 /// The choices that one search may try.
 const EFFORT: usize = 1 << 18;
 
+/// What became of the configs of a space.
+pub struct Census {
+    /// The name and the values of each block size and setting.
+    pub domains: Vec<(String, Vec<i64>)>,
+    /// Each inequality, and how many it was the first to rule out.
+    pub cuts: Vec<(String, u128)>,
+    pub left: usize,
+    /// Whether the count reached the end of the space.
+    pub complete: bool,
+}
+
 struct Search<'a> {
     space: &'a Space<'a>,
     points: Vec<Point>,
     /// The inequality that the fullest choice failed, and that choice.
     furthest: Option<(usize, Vec<i64>)>,
+    /// For each inequality, the configs that it was the first to rule out.
+    cuts: Vec<u128>,
     effort: usize,
 }
 
 impl Space<'_> {
     /// The points in order.
     pub(super) fn search(&self) -> Result<Vec<Point>> {
-        let mut search = Search { space: self, points: Vec::new(), furthest: None, effort: EFFORT };
+        let mut search = Search::new(self);
         let blocks = &self.domains[..self.trace.metas.len()];
         if blocks.iter().fold(1, |size, domain| domain.len().saturating_mul(size)) <= LISTED {
             search.descend(&mut Vec::new(), None);
@@ -42,9 +55,28 @@ impl Space<'_> {
             (true, None) => Err(error!(Config, "no config was found")),
         }
     }
+
+    pub fn census(&self) -> Census {
+        let mut search = Search::new(self);
+        search.descend(&mut Vec::new(), None);
+        let texts = self.inequalities.iter().map(|inequality| inequality.text.clone());
+        Census {
+            domains: Point::names(self.trace)
+                .map(str::to_owned)
+                .zip(self.domains.clone())
+                .collect(),
+            cuts: texts.zip(search.cuts).collect(),
+            left: search.points.len(),
+            complete: search.effort > 0,
+        }
+    }
 }
 
-impl Search<'_> {
+impl<'a> Search<'a> {
+    fn new(space: &'a Space<'a>) -> Self {
+        let cuts = vec![0; space.inequalities.len()];
+        Search { space, points: Vec::new(), furthest: None, cuts, effort: EFFORT }
+    }
     /// With a seed, tries block sizes in a random order, and stops at the first that has points.
     fn descend(&mut self, chosen: &mut Vec<i64>, seed: Option<u64>) {
         let Some(mut values) = self.space.domains.get(chosen.len()).cloned() else {
@@ -63,6 +95,10 @@ impl Search<'_> {
             match self.space.violated(chosen, chosen.len() - 1) {
                 None => self.descend(chosen, seed),
                 Some(inequality) => {
+                    let rest = self.space.domains[chosen.len()..].iter();
+                    let below = rest
+                        .fold(1, |count: u128, domain| count.saturating_mul(domain.len() as u128));
+                    self.cuts[inequality] = self.cuts[inequality].saturating_add(below);
                     if self.furthest.as_ref().is_none_or(|(_, known)| known.len() < chosen.len()) {
                         self.furthest = Some((inequality, chosen.clone()));
                     }

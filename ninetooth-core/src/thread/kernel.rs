@@ -1,6 +1,8 @@
 //! A whole kernel, and what its launches pass.
 
-use super::{Class, Instruction, Matrix, Opcode, TensorMap, Transfer, Type};
+use rustc_hash::FxHashMap;
+
+use super::{Class, Instruction, Matrix, Opcode, Operand, TensorMap, Transfer, Type};
 use crate::passes::evaluate;
 use crate::symbolic::Expr;
 
@@ -52,6 +54,43 @@ impl Kernel {
     /// Whether its consumers take registers from its producers.
     pub fn trades_registers(&self) -> bool {
         self.has(|opcode| matches!(opcode, Opcode::Transfer(Transfer::TakeRegisters(_))))
+    }
+
+    /// The most 32-bit registers that hold a value at once, in this order of instructions. ptxas reorders
+    /// and recomputes, so its own count differs.
+    pub fn live_registers(&self) -> usize {
+        let (mut lives, mut labels) = (FxHashMap::default(), FxHashMap::default());
+        for (place, instruction) in self.instructions.iter().enumerate() {
+            let read = instruction.sources.iter().filter_map(|source| match source {
+                Operand::Register(register) => Some(register),
+                Operand::Immediate(_) => None,
+            });
+            for &register in read.chain(&instruction.destinations) {
+                lives.entry(register).or_insert((place, place)).1 = place;
+            }
+            match instruction.opcode {
+                Opcode::Label(label) => drop(labels.insert(label, place)),
+                // What a loop uses from before it lives to its end.
+                Opcode::Branch(label) if labels.contains_key(&label) => {
+                    let spans = lives
+                        .values_mut()
+                        .filter(|(first, last)| (*first..=*last).contains(&labels[&label]));
+                    spans.for_each(|(_, last)| *last = place);
+                }
+                _ => {}
+            }
+        }
+        let mut changes = vec![0; self.instructions.len()];
+        for (register, (first, last)) in
+            lives.into_iter().filter(|(own, _)| own.class != Class::Predicate)
+        {
+            changes[first] += register.class.bits().div_ceil(32) as isize;
+            changes[last] -= register.class.bits().div_ceil(32) as isize;
+        }
+        changes
+            .into_iter()
+            .fold((0, 0), |(live, most), change| (live + change, most.max(live + change)))
+            .1 as usize
     }
 
     fn has(&self, test: impl Fn(Opcode) -> bool) -> bool {

@@ -12,11 +12,13 @@ pub struct Signature {
     pub symbols: Vec<ArgumentSymbol>,
     /// The tensor parameters that are present, and the scratch tensors.
     pub tensors: Vec<TensorInfo>,
+    /// The position, name and type of each scalar parameter.
+    pub scalars: Vec<(usize, String, DType)>,
     ranks: Vec<Option<usize>>,
     /// The sizes behind each `..name`.
     groups: Vec<(String, Vec<Expr>)>,
     /// The symbols that sizes give, in an order in which each is the one unknown of its size.
-    solved: Vec<usize>,
+    pub solved: Vec<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -201,7 +203,7 @@ impl Signature {
     }
 
     /// Every dimension of every parameter, with the size that its `#[shape]` gives it.
-    fn dimensions(&self) -> impl Iterator<Item = (usize, usize, &Expr)> {
+    pub fn dimensions(&self) -> impl Iterator<Item = (usize, usize, &Expr)> {
         let parameters =
             self.tensors.iter().enumerate().filter(|(_, info)| info.parameter.is_some());
         parameters.flat_map(|(tensor, info)| {

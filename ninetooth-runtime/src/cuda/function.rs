@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{mem, ptr};
 
 use cudarc::driver::sys::CUfunction_attribute::*;
-use cudarc::driver::sys::{self, CUfunction, CUlaunchConfig};
+use cudarc::driver::sys::{self, CUfunction, CUlaunchConfig, CUresult};
 use ninetooth_core::thread::{Kernel, TensorMap};
 use ninetooth_core::{Result, ensure, error};
 use smallvec::SmallVec;
@@ -15,16 +15,21 @@ use super::stream::Stream;
 use super::{Cuda, check, tensor_map};
 use crate::backend::{Executable, Queue, own};
 
+#[derive(Clone)]
 pub struct Function {
     _module: Arc<Module>,
     pub handle: CUfunction,
-    pub threads: u32,
-    pub shared_bytes: u32,
+    threads: [u32; 3],
+    /// The blocks along y and z.
+    depth: [u32; 2],
+    shared_bytes: u32,
     pub dependent_launch: bool,
     cluster: u32,
     /// For a persistent kernel, those that the GPU holds at once.
     most_blocks: u32,
     maps: Vec<TensorMap>,
+    pub static_shared: usize,
+    registers: usize,
     spills: bool,
 }
 
@@ -34,41 +39,69 @@ unsafe impl Send for Function {}
 unsafe impl Sync for Function {}
 
 impl Function {
+    /// An entry of a module, with one thread to a block.
+    pub fn find(module: &Arc<Module>, entry: &str) -> Result<Function> {
+        let name =
+            CString::new(entry).map_err(|_| error!(Argument, "the name {entry:?} has a NUL"))?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the module is loaded in the current context, and the pointer is to a local.
+        let status = unsafe { sys::cuModuleGetFunction(&mut handle, module.handle, name.as_ptr()) };
+        ensure!(
+            status != CUresult::CUDA_ERROR_NOT_FOUND,
+            Argument,
+            "the module has no entry {entry:?}"
+        );
+        check("finding a kernel", status)?;
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: likewise.
+            let status = unsafe { sys::cuFuncGetAttribute(&mut value, attribute, handle) };
+            check("asking about a kernel", status).map(|()| value as usize)
+        };
+        Ok(Function {
+            _module: module.clone(),
+            handle,
+            threads: [1; 3],
+            depth: [1; 2],
+            shared_bytes: 0,
+            dependent_launch: false,
+            cluster: 1,
+            most_blocks: u32::MAX,
+            maps: Vec::new(),
+            static_shared: attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?,
+            registers: attribute(CU_FUNC_ATTRIBUTE_NUM_REGS)?,
+            spills: attribute(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? > 0,
+        })
+    }
+
+    /// Lets its launches ask for this much dynamic shared memory, which above 48 KiB they must.
+    pub fn allow_shared(&self, bytes: usize) -> Result<()> {
+        let most = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is loaded.
+        check("reserving shared memory", unsafe {
+            sys::cuFuncSetAttribute(self.handle, most, bytes as i32)
+        })
+    }
+
+    pub fn shaped(&self, threads: [u32; 3], depth: [u32; 2], shared_bytes: u32) -> Function {
+        Function { threads, depth, shared_bytes, ..self.clone() }
+    }
+
     pub fn new(
         cuda: &Cuda,
         module: &Arc<Module>,
         entry: &str,
         kernel: &Kernel,
     ) -> Result<Function> {
-        let entry =
-            CString::new(entry).map_err(|_| error!(Internal, "an entry's name has a NUL"))?;
-        let (mut handle, mut local_bytes, shared) =
-            (ptr::null_mut(), 0, kernel.shared_bytes as i32);
-        // SAFETY: the module is loaded in the current context, and the pointers are to locals.
-        unsafe {
-            check(
-                "finding a kernel",
-                sys::cuModuleGetFunction(&mut handle, module.handle, entry.as_ptr()),
-            )?;
-            let local = CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES;
-            check(
-                "asking about a kernel",
-                sys::cuFuncGetAttribute(&mut local_bytes, local, handle),
-            )?;
-            let dynamic = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            check("reserving shared memory", sys::cuFuncSetAttribute(handle, dynamic, shared))?;
-        }
         let mut function = Function {
-            _module: module.clone(),
-            handle,
-            threads: kernel.threads as u32,
-            shared_bytes: shared as u32,
+            threads: [kernel.threads as u32, 1, 1],
+            shared_bytes: kernel.shared_bytes as u32,
             dependent_launch: cuda.arch.has_dependent_launch(),
             cluster: kernel.cluster as u32,
-            most_blocks: u32::MAX,
             maps: kernel.maps.clone(),
-            spills: local_bytes > 0,
+            ..Function::find(module, entry)?
         };
+        function.allow_shared(kernel.shared_bytes)?;
         if kernel.persistent {
             function.most_blocks = function.resident_blocks(cuda.description.processors as u32)?;
             ensure!(
@@ -81,7 +114,7 @@ impl Function {
     }
 
     fn resident_blocks(&self, processors: u32) -> Result<u32> {
-        let (mut count, threads, bytes) = (0, self.threads as i32, self.shared_bytes as usize);
+        let (mut count, threads, bytes) = (0, self.threads[0] as i32, self.shared_bytes as usize);
         // SAFETY: the function is loaded, and the pointers are to locals.
         let status = unsafe {
             match self.cluster {
@@ -102,18 +135,14 @@ impl Function {
         Ok(count as u32 * if self.cluster == 1 { processors } else { self.cluster })
     }
 
-    pub fn blocks(&self, programs: u32) -> u32 {
-        programs.next_multiple_of(self.cluster).min(self.most_blocks)
-    }
-
-    fn config(&self, programs: u32) -> CUlaunchConfig {
+    pub fn config(&self, programs: u32) -> CUlaunchConfig {
         CUlaunchConfig {
-            gridDimX: self.blocks(programs),
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: self.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
+            gridDimX: programs.next_multiple_of(self.cluster).min(self.most_blocks),
+            gridDimY: self.depth[0],
+            gridDimZ: self.depth[1],
+            blockDimX: self.threads[0],
+            blockDimY: self.threads[1],
+            blockDimZ: self.threads[2],
             sharedMemBytes: self.shared_bytes,
             hStream: ptr::null_mut(),
             attrs: ptr::null_mut(),
@@ -160,6 +189,10 @@ impl Executable for Function {
             sys::cuLaunchKernelEx(&config, self.handle, parameters, ptr::null_mut())
         };
         check("launching", self.with_parameters(words, launch)?)
+    }
+
+    fn registers(&self) -> Option<usize> {
+        Some(self.registers)
     }
 
     fn spills(&self) -> bool {

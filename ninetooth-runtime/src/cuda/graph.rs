@@ -65,18 +65,18 @@ unsafe fn append(
     let function = own::<Function>(&*command.executable)?;
     let overlap = driver()?.add_dependencies.filter(|_| function.dependent_launch);
     let after = if overlap.is_some() { &[] } else { last.as_slice() };
-    let mut node = ptr::null_mut();
+    let (mut node, config) = (ptr::null_mut(), function.config(command.programs));
     // SAFETY: zeros are the defaults of the structure, and the driver copies the parameters.
     unsafe {
         let launch = |parameters| sys::CUDA_KERNEL_NODE_PARAMS {
             func: function.handle,
-            gridDimX: function.blocks(command.programs),
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: function.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: function.shared_bytes,
+            gridDimX: config.gridDimX,
+            gridDimY: config.gridDimY,
+            gridDimZ: config.gridDimZ,
+            blockDimX: config.blockDimX,
+            blockDimY: config.blockDimY,
+            blockDimZ: config.blockDimZ,
+            sharedMemBytes: config.sharedMemBytes,
             kernelParams: parameters,
             ..mem::zeroed()
         };

@@ -6,6 +6,8 @@ mod function;
 mod graph;
 mod memory;
 mod module;
+mod nvrtc;
+mod raw;
 mod stream;
 mod tensor_map;
 
@@ -20,9 +22,12 @@ use crate::backend::{Backend, Build, Built, Command, Description, Queue, Sequenc
 use driver::{check, checked, driver};
 
 pub use capture::Relaxed;
+pub use raw::{RawArgument, RawKernel};
 
 pub struct Cuda {
     context: Arc<Context>,
+    /// The GPU's own, times ten.
+    capability: u32,
     arch: Arch,
     description: Description,
 }
@@ -107,7 +112,7 @@ impl Cuda {
         };
         let pool = memory::Pool::new(&context)?;
         let context = Arc::new(Context { handle: context, pool, streams: Mutex::default() });
-        Ok(Cuda { context, arch, description })
+        Ok(Cuda { context, capability, arch, description })
     }
 
     /// The handle of one of the application's streams, if work can go there.

@@ -77,25 +77,33 @@ fn compile(
     load(&text).map(|functions| (text, functions))
 }
 
-fn link(mut text: Vec<u8>) -> Result<Vec<u8>> {
-    let mut log = vec![0u8; 4096];
+/// Calls the driver's compiler with the options that give its log, and adds that to any error.
+fn logged<R>(
+    compile: impl FnOnce(u32, *mut CUjit_option, *mut *mut c_void) -> Result<R>,
+) -> Result<R> {
+    let mut log = vec![0u8; 1 << 14];
     let mut options =
         [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values =
         [log.as_mut_ptr().cast::<c_void>(), ptr::without_provenance_mut(log.len() - 1)];
+    compile(2, options.as_mut_ptr(), values.as_mut_ptr()).map_err(|error| {
+        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        Error::new(error.kind(), format!("{error}\n{log}").trim_end())
+    })
+}
+
+fn link(mut text: Vec<u8>) -> Result<Vec<u8>> {
     let (mut state, mut cubin, mut size) = (ptr::null_mut(), ptr::null_mut(), 0);
     let (kind, name) = (sys::CUjitInputType::CU_JIT_INPUT_PTX, c"kernel".as_ptr());
+    let (source, length) = (text.as_mut_ptr().cast(), text.len());
     // SAFETY: the options and the log outlive the state, and the cubin is copied before that ends.
-    let compiled = unsafe {
-        check(
-            "starting the compiler",
-            sys::cuLinkCreate_v2(2, options.as_mut_ptr(), values.as_mut_ptr(), &mut state),
-        )?;
+    logged(|count, options, values| unsafe {
+        check("starting the compiler", sys::cuLinkCreate_v2(count, options, values, &mut state))?;
         let added = sys::cuLinkAddData_v2(
             state,
             kind,
-            text.as_mut_ptr().cast(),
-            text.len(),
+            source,
+            length,
             name,
             0,
             ptr::null_mut(),
@@ -106,19 +114,19 @@ fn link(mut text: Vec<u8>) -> Result<Vec<u8>> {
             .map(|()| slice::from_raw_parts(cubin.cast::<u8>(), size).to_vec());
         sys::cuLinkDestroy(state);
         compiled
-    };
-    compiled.map_err(|error| {
-        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-        Error::new(error.kind(), format!("{error}\n{log}").trim_end())
     })
 }
 
 impl Module {
-    fn load(context: &Arc<Context>, image: &[u8]) -> Result<Arc<Module>> {
+    /// `image` is a whole cubin, or PTX that ends in a NUL.
+    pub fn load(context: &Arc<Context>, image: &[u8]) -> Result<Arc<Module>> {
+        context.enter()?;
         let mut handle = ptr::null_mut();
-        // SAFETY: the bytes are a whole cubin or PTX that ends in a NUL, and a checksum has kept them.
-        check("loading a kernel", unsafe {
-            sys::cuModuleLoadData(&mut handle, image.as_ptr().cast())
+        // SAFETY: the driver reads no further than the image's own end.
+        logged(|count, options, values| unsafe {
+            let status =
+                sys::cuModuleLoadDataEx(&mut handle, image.as_ptr().cast(), count, options, values);
+            check("loading a kernel", status)
         })?;
         Ok(Arc::new(Module { context: context.clone(), handle }))
     }

@@ -161,6 +161,12 @@ impl<'a, F: Fn()> Call<'a, F> {
         )
     }
 
+    /// Says how a launch comes by its config, tuning if need be, and what its code does. See
+    /// [`Device::explain`].
+    pub fn explain(&self) -> Result<String> {
+        self.request.named(self.request.device())?.explain(|| self.launch())
+    }
+
     /// The PTX for a target such as `"sm_90a"`, with the pinned config or the cost model's.
     pub fn ptx(&self, arch: &str) -> Result<String> {
         let device = Device::offline(arch)?;
@@ -253,8 +259,7 @@ impl<'a> Request<'a> {
 
     fn launch(&self, body: &dyn Fn()) -> Result<()> {
         let device = self.device()?;
-        let mode = Mode::of(device);
-        if matches!(mode, Mode::Survey | Mode::Plan) {
+        if !matches!(Mode::of(device), Mode::Run | Mode::Record) {
             // The layers of a model repeat their launches.
             let new =
                 mode::defer(|plan| plan.seen.insert((self.kernel, self.signature()[..].into())));
@@ -267,27 +272,13 @@ impl<'a> Request<'a> {
             .transpose()?;
         let storages = self.tensors().map(|(_, tensor, writable)| (&tensor.storage, writable));
         let storages = storages.chain(scratch.iter().map(|scratch| (scratch, true)));
-        let owned = || storages.clone().map(|(storage, writable)| (storage.clone(), writable));
         let word_of = |parameter: usize| self.arguments[parameter].word();
         let address = scratch.as_ref().map_or(0, |scratch| scratch.address);
-        if mode == Mode::Record {
-            mode::defer(|recording| {
-                recording.commands.extend(prepared.commands(word_of, address));
-                recording.storages.extend(owned());
-            });
-            return Ok(());
-        }
-        device.lane().submit(
-            storages.clone().map(|(storage, writable)| (&**storage, writable)),
-            |queue| {
-                if queue.is_captured() {
-                    queue.give_to_capture(Box::new((
-                        prepared.clone(),
-                        owned().collect::<Vec<_>>(),
-                    )))?;
-                }
-                prepared.launch(queue, word_of, address)
-            },
+        mode::issue(
+            device,
+            storages,
+            || prepared.commands(word_of, address),
+            |queue| prepared.launch(queue, word_of, address),
         )
     }
 

@@ -106,7 +106,7 @@ parameter! {
         |index, name| parameters::tensor(index, name, ANY_SHAPE);
     [T: Element] View<T, Write>, &'a mut Tensor<T>, |tensor| Argument::tensor(Some(&*tensor), true),
         |index, name| parameters::tensor(index, name, ANY_SHAPE);
-    [T: Element] Tile<T>, T, |value| Argument::scalar(value), |index, _| parameters::scalar(index);
+    [T: Element] Tile<T>, T, |value| Argument::scalar(value), |index, name| parameters::scalar(index, name);
     [] Sym, usize, |size| Argument::size(size), |index, name| parameters::size(index, name, Bounds::ANY);
 }
 

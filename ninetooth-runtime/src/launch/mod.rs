@@ -7,6 +7,8 @@
 
 mod call;
 mod closure;
+mod explain;
+mod export;
 mod memo;
 mod plan;
 mod prepare;
@@ -23,6 +25,8 @@ use ninetooth_core::trace::Trace;
 
 pub use call::{Argument, Call, Constexpr};
 pub use closure::{Body, Closure, Kernel, Parameter, Parameters};
+pub use explain::Inspected;
+pub use export::{Export, Exported};
 use memo::Memo;
 pub use plan::{Miss, Plan};
 

@@ -24,6 +24,7 @@ pub struct Prepared {
     /// `None` if there is nothing to launch.
     pub variant: Option<Arc<Variant>>,
     steps: Vec<Step>,
+    pub stages: Arc<[Stage]>,
     /// Of one allocation that holds all its scratch tensors.
     pub scratch_bytes: usize,
     /// Whether a later launch should choose again.
@@ -62,7 +63,11 @@ impl Request<'_> {
             device.survey(&trace, &binding, &self.pinned);
             return Ok(nothing);
         }
-        Tuner::new(device, self, &trace, &binding)?.serve()
+        let prepared = Tuner::new(device, self, &trace, &binding)?.serve()?;
+        if Mode::of(device) == Mode::Inspect {
+            self.inspect(binding, &prepared);
+        }
+        Ok(prepared)
     }
 
     pub(super) fn configs(&self, device: &Device, body: &dyn Fn()) -> Result<Vec<Config>> {
@@ -95,6 +100,7 @@ impl Prepared {
         Prepared {
             trace: trace.clone(),
             variant: None,
+            stages: Arc::new([]),
             steps: Vec::new(),
             scratch_bytes: 0,
             provisional: false,
@@ -102,7 +108,11 @@ impl Prepared {
     }
 
     /// `arguments` are those of the specialised code.
-    pub fn new(variant: &Arc<Variant>, stages: &[Stage], arguments: &[i64]) -> Result<Prepared> {
+    pub fn new(
+        variant: &Arc<Variant>,
+        stages: &Arc<[Stage]>,
+        arguments: &[i64],
+    ) -> Result<Prepared> {
         let (trace, mut scratch_bytes, mut places) = (&variant.trace, 0usize, Vec::new());
         for (info, storage) in trace.signature.tensors.iter().zip(&variant.programs[0].tensors) {
             places.push(scratch_bytes.next_multiple_of(SCRATCH_ALIGNMENT));
@@ -115,7 +125,7 @@ impl Prepared {
             }
         }
         let mut steps = Vec::new();
-        for (program, stage) in variant.programs.iter().zip(stages) {
+        for (program, stage) in variant.programs.iter().zip(stages.iter()) {
             let words = stage
                 .parameters
                 .iter()
@@ -146,6 +156,7 @@ impl Prepared {
         }
         Ok(Prepared {
             variant: Some(variant.clone()),
+            stages: stages.clone(),
             steps,
             scratch_bytes,
             ..Prepared::nothing(trace)

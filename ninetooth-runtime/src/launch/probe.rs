@@ -124,7 +124,7 @@ impl Inner {
         })?;
         let spills = built.stages[0].executable.spills();
         Ok((
-            Prepared::new(&variant, &built.stages, &binding.facts.reduce(&binding.values))?,
+            Prepared::new(&variant, &built.stages.into(), &binding.facts.reduce(&binding.values))?,
             spills,
         ))
     }

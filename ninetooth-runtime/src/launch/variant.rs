@@ -85,6 +85,12 @@ impl Variant {
         stages.map(|stages| Prepared::new(self, stages, &arguments)).transpose()
     }
 
+    /// Whether the only code that a launch has is that with 64-bit indices.
+    pub fn is_widened(&self, values: &[i64]) -> Result<bool> {
+        let widths = self.widths(&self.facts.reduce(values))?;
+        Ok(!lock(&self.built).contains_key(&widths))
+    }
+
     fn widths(&self, arguments: &[i64]) -> Result<Vec<IndexWidth>> {
         self.index_maps.iter().map(|maps| IndexWidth::needed(maps, arguments)).collect()
     }

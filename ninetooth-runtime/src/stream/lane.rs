@@ -26,8 +26,8 @@ pub struct Lane {
 pub type Access<'a> = (&'a Storage, bool);
 
 /// Ends the accesses that have begun, even on an error or a panic.
-struct Begun<'a, I: Iterator<Item = Access<'a>>> {
-    lane: &'a Arc<Lane>,
+struct Begun<'l, 'a, I: Iterator<Item = Access<'a>>> {
+    lane: &'l Arc<Lane>,
     accesses: I,
     count: usize,
 }
@@ -44,7 +44,7 @@ impl Lane {
 
     /// Asks for work that touches these storages, after whatever it depends on.
     pub fn submit<'a, R>(
-        self: &'a Arc<Self>,
+        self: &Arc<Self>,
         mut accesses: impl Iterator<Item = Access<'a>> + Clone,
         work: impl FnOnce(&dyn Queue) -> Result<R>,
     ) -> Result<R> {
@@ -72,7 +72,7 @@ impl Lane {
     }
 }
 
-impl<'a, I: Iterator<Item = Access<'a>>> Drop for Begun<'a, I> {
+impl<'a, I: Iterator<Item = Access<'a>>> Drop for Begun<'_, 'a, I> {
     fn drop(&mut self) {
         let ticket = self.lane.ticket();
         for (storage, writes) in self.accesses.by_ref().take(self.count) {

@@ -52,8 +52,9 @@ pub struct Plans {
     preparing: (Miss, bool),
     holds_one_config: bool,
     tuned: FxHashMap<Subject, Vec<Planned>>,
-    /// By the general facts, as the next is.
+    /// By the general facts.
     general: FxHashMap<(Subject, Facts), Arc<Variant>>,
+    /// By the tiled facts.
     held: FxHashMap<(Subject, Facts), Held>,
 }
 
@@ -84,7 +85,7 @@ impl Device {
     }
 
     pub(super) fn survey(&self, trace: &Trace, binding: &Binding, pinned: &Config) {
-        let key = ((trace.hash, pinned.clone()), binding.general(trace));
+        let key = ((trace.hash, pinned.clone()), binding.tiled(trace));
         let held = &mut lock(&self.0.memos.plans).held;
         let held =
             held.entry(key).or_insert_with(|| Held { common: Common::new(binding), variant: None });

@@ -60,7 +60,7 @@ impl Tuner<'_, '_> {
 
     /// The one variant for all that the survey found, which the first launch to ask tunes.
     fn hold(&self) -> Result<Arc<Variant>> {
-        let (key, values) = (self.general_key(), self.binding.values.clone());
+        let (key, values) = (self.held_key(), self.binding.values.clone());
         let surveyed = self
             .plans()
             .held
@@ -111,7 +111,7 @@ impl Tuner<'_, '_> {
     }
 
     fn held(&self) -> Option<Arc<Variant>> {
-        let key = self.device.holds_one_config().then(|| self.general_key())?;
+        let key = self.device.holds_one_config().then(|| self.held_key())?;
         let variant = self.plans().held.get(&key)?.variant.clone();
         variant.filter(|variant| self.suits(variant))
     }
@@ -160,6 +160,10 @@ impl Tuner<'_, '_> {
 
     fn subject(&self) -> Subject {
         (self.trace.hash, self.request.pinned.clone())
+    }
+
+    fn held_key(&self) -> (Subject, Facts) {
+        (self.subject(), self.binding.tiled(self.trace))
     }
 
     fn general_key(&self) -> (Subject, Facts) {

@@ -9,7 +9,7 @@ mod track;
 
 use std::sync::Arc;
 
-use ninetooth_core::space::{Binding, Point, Ranked, Space, shortlist, siblings};
+use ninetooth_core::space::{Binding, Config, Point, Ranked, Space, shortlist, siblings};
 use ninetooth_core::trace::Trace;
 use ninetooth_core::{COMPILER, ErrorKind, Hash, Result, error};
 
@@ -83,12 +83,13 @@ impl<'a, 'call> Tuner<'a, 'call> {
         variant.prepare(&self.device.0, &self.binding.values, demand)
     }
 
-    /// Names what is tuned, and on which model of device.
     fn problem(&self) -> Hash {
-        let (facts, buckets) = (&self.binding.facts, self.binding.buckets(self.trace));
-        let problem =
-            format!("{} {facts:?} {buckets:?} {:?}", self.trace.hash, self.request.pinned);
-        Hash::of(&[&problem, &self.device.0.backend.description().model])
+        problem(
+            self.trace,
+            self.binding,
+            &self.request.pinned,
+            &self.device.0.backend.description().model,
+        )
     }
 
     /// Names all that a tuning result depends on, and nothing else.
@@ -161,4 +162,10 @@ impl<'a, 'call> Tuner<'a, 'call> {
         }
         Err(refusal.unwrap_or_else(|| error!(Config, "the kernel has no config")))
     }
+}
+
+/// Names what is tuned, and on which model of device.
+pub fn problem(trace: &Trace, binding: &Binding, pinned: &Config, model: &str) -> Hash {
+    let (facts, buckets) = (&binding.facts, binding.buckets(trace));
+    Hash::of(&[&format!("{} {facts:?} {buckets:?} {pinned:?}", trace.hash), model])
 }

@@ -1,0 +1,110 @@
+//! Calls of an operator on inputs that the command makes up.
+
+use anyhow::{Context, Result};
+use ninetooth::DType;
+use ninetooth::prelude::*;
+
+use crate::array::{Array, typed};
+use crate::operators::{self, Invocation, Operator, fixed_type};
+use crate::settings::Settings;
+
+/// An operator, with all but its shape.
+#[derive(clap::Args)]
+pub struct Subject {
+    /// The operator
+    pub op: String,
+    /// The element type
+    #[arg(long, default_value = "bf16")]
+    dtype: DType,
+    /// A value for one of the operator's settings
+    #[arg(long, value_name = "NAME=VALUE")]
+    set: Vec<String>,
+}
+
+/// Sizes with commas between them.
+#[derive(Clone)]
+pub struct Sizes(pub Vec<usize>);
+
+impl std::str::FromStr for Sizes {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Sizes, Self::Err> {
+        text.split(',').map(|size| size.trim().parse()).collect::<Result<_, _>>().map(Sizes)
+    }
+}
+
+impl Subject {
+    pub fn operator(&self) -> Result<&'static Operator> {
+        operators::find(&self.op)
+    }
+
+    /// Inputs with no values, for a device that has no memory.
+    pub fn blank_inputs(&self, device: &Device, shape: &[usize]) -> Result<Vec<Array>> {
+        let operator = self.operator()?;
+        let input = |(shape, name): (Vec<usize>, &&str)| {
+            let dtype = fixed_type(name).unwrap_or(self.dtype);
+            Ok(typed!(Element, dtype, T => Tensor::<T>::empty(device, shape)?.into()))
+        };
+        operator.input_shapes(shape)?.into_iter().zip(operator.inputs).map(input).collect()
+    }
+
+    pub fn random_inputs(&self, device: &Device, shape: &[usize]) -> Result<Vec<Array>> {
+        random_inputs(self.operator()?, device, self.dtype, shape, 0)
+    }
+
+    pub fn invoke(&self, inputs: Vec<Array>) -> Result<()> {
+        let operator = self.operator()?;
+        let settings = Settings::new(operator.settings, &self.set).context(operator.name)?;
+        operator.invoke(&mut Invocation { inputs, outputs: Vec::new(), settings: &settings })
+    }
+}
+
+/// The command's error, for a closure that the library calls.
+pub fn for_library(error: anyhow::Error) -> ninetooth::Error {
+    ninetooth::Error::new(ninetooth::ErrorKind::Argument, format!("{error:#}"))
+}
+
+pub fn random_inputs(
+    operator: &Operator,
+    device: &Device,
+    dtype: DType,
+    workload: &[usize],
+    first_seed: u64,
+) -> Result<Vec<Array>> {
+    let input = |((seed, shape), name): ((u64, Vec<usize>), &&str)| {
+        let count = shape.iter().copied().fold(1, usize::saturating_mul);
+        let indices: Vec<_> = match *name {
+            // The sequences take the pages in turn, as they do when they grow together.
+            "table" => {
+                (0..count).map(|at| (at % shape[1] * shape[0] + at / shape[1]) as i64).collect()
+            }
+            "lengths" => vec![workload[3] as i64; count],
+            "query_offsets" | "key_offsets" => {
+                (0..count).map(|at| (at * workload[1] / workload[0].max(1)) as i64).collect()
+            }
+            _ => {
+                let dtype = fixed_type(name).unwrap_or(dtype);
+                return Ok(
+                    typed!(Number, dtype, T => random_tensor::<T>(device, &shape, seed)?.into()),
+                );
+            }
+        };
+        Ok(Tensor::from_slice(device, shape, &indices)?.into())
+    };
+    (first_seed..).zip(operator.input_shapes(workload)?).zip(operator.inputs).map(input).collect()
+}
+
+/// Normal floats, or any integers. It is made on the device, since the host would take seconds.
+pub fn random_tensor<T: Number>(device: &Device, shape: &[usize], seed: u64) -> Result<Tensor<T>> {
+    #[kernel]
+    fn fill<T: Number>(seed: u64, #[shape(_)] x: &mut Tensor<T>) {
+        apply((x.tile(2048),), |x| match T::DTYPE.is_float() {
+            true => x.store(random_normal(seed, x.position())),
+            false => x.store((random(seed, x.position()) * 256.0).floor()),
+        });
+    }
+
+    let x = Tensor::empty(device, shape)?;
+    Fill::call(seed, &mut x.reshape([x.len()])?).pin(&Config::new().with("warps", 8)).launch()?;
+    Ok(x)
+}

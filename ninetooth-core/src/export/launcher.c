@@ -1,0 +1,312 @@
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* What is used of the driver, from CUDA 12.0 on, so that no toolkit is needed. */
+
+struct cu_attribute {
+    int id;
+    union {
+        int value;
+        uint64_t room[8];
+    } is;
+};
+
+struct cu_launch {
+    unsigned grid[3], block[3], shared_bytes;
+    void *stream;
+    struct cu_attribute *attributes;
+    unsigned attribute_count;
+};
+
+struct cu_map {
+    _Alignas(128) uint64_t opaque[16];
+};
+
+enum {
+    CU_OUT_OF_MEMORY = 2,
+    CU_DEPENDENT_LAUNCH = 6,
+    CU_MAX_DYNAMIC_SHARED = 8,
+    CU_MULTIPROCESSORS = 16,
+    CU_MAJOR = 75,
+    CU_MINOR = 76
+};
+
+int cuCtxGetId(void *context, unsigned long long *id);
+int cuCtxGetDevice(int *device);
+int cuDeviceGetAttribute(int *value, int attribute, int device);
+int cuModuleLoadData(void **module, const void *image);
+int cuModuleUnload(void *module);
+int cuModuleGetFunction(void **function, void *module, const char *name);
+int cuFuncSetAttribute(void *function, int attribute, int value);
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *count, void *function, int threads, size_t shared);
+int cuOccupancyMaxActiveClusters(int *count, void *function, const struct cu_launch *launch);
+int cuMemAllocAsync(uint64_t *address, size_t bytes, void *stream);
+int cuMemFreeAsync(uint64_t address, void *stream);
+int cuTensorMapEncodeTiled(struct cu_map *map, int type, uint32_t rank, void *address,
+                           const uint64_t *sizes, const uint64_t *strides, const uint32_t *extents,
+                           const uint32_t *steps, int interleave, int swizzle, int promotion, int fill);
+int cuLaunchKernelEx(const struct cu_launch *launch, void *function, void **parameters, void **extra);
+
+#define TRY(call) do { int status_ = (call); if (status_) return status_; } while (0)
+
+/* Arithmetic on sizes. It stops at LARGE, which no variant accepts. */
+
+#if defined(__GNUC__)
+#define HELPER static inline __attribute__((unused))
+#else
+#define HELPER static inline
+#endif
+
+#define LARGE ((INT64_C(1) << 62) - 1)
+#define LARGEST_SIZE (INT64_C(1) << 48)
+
+HELPER int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+HELPER int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+HELPER int64_t absolute(int64_t a) { return greater(a, -a); }
+HELPER int64_t plus(int64_t a, int64_t b) { return lesser(greater(a + b, -LARGE), LARGE); }
+
+HELPER int64_t times(int64_t a, int64_t b) {
+    double rough = (double)a * (double)b;
+    return rough > 4e18 ? LARGE : rough < -4e18 ? -LARGE : a * b;
+}
+
+HELPER int64_t modulo(int64_t a, int64_t b) {
+    int64_t rest = a % greater(b, 1);
+    return rest < 0 ? rest + greater(b, 1) : rest;
+}
+
+HELPER int64_t quotient(int64_t a, int64_t b) { return (a - modulo(a, b)) / greater(b, 1); }
+HELPER int64_t ceiling(int64_t a, int64_t b) { return a == LARGE ? a : -quotient(-a, b); }
+
+/* The unknown of size == slope * unknown + rest, if there is one. */
+HELPER int64_t solve(int64_t size, int64_t slope, int64_t rest) {
+    return slope ? lesser(greater((size - rest) / slope, 0), LARGEST_SIZE) : 0;
+}
+
+/* A kernel divides by multiplying and shifting. */
+HELPER uint64_t shift(int64_t divisor) {
+    uint64_t bits = 0;
+    while ((INT64_C(1) << bits) < divisor) bits++;
+    return bits;
+}
+
+/* 2^(bits - 1 + shift) / divisor, rounded up. */
+HELPER uint64_t multiplier(int64_t divisor, unsigned bits) {
+    uint64_t by = (uint64_t)greater(divisor, 1), whole = 1 / by, rest = 1 % by;
+    uint64_t power = bits - 1 + shift(divisor);
+    if (power < 64) return ((UINT64_C(1) << power) + by - 1) / by;
+    while (power--) {
+        whole = 2 * whole + (2 * rest >= by);
+        rest = 2 * rest - (2 * rest >= by ? by : 0);
+    }
+    return whole + (rest > 0);
+}
+
+/* A call's arguments. */
+
+struct argument {
+    uint64_t word;
+    const int64_t *shape, *strides;
+};
+
+HELPER bool take_size(struct argument *argument, int64_t size) {
+    argument->word = (uint64_t)size;
+    return size >= 0 && size <= LARGEST_SIZE;
+}
+
+HELPER bool take_tensor(struct argument *argument, ninetooth_tensor tensor, int rank) {
+    bool empty = false;
+    if (tensor.rank != rank || (rank > 0 && !(tensor.shape && tensor.strides))) return false;
+    for (int axis = 0; axis < rank; axis++) {
+        if (!take_size(argument, tensor.shape[axis])) return false;
+        if (!take_size(argument, tensor.strides[axis])) return false;
+        empty |= tensor.shape[axis] == 0;
+    }
+    *argument = (struct argument){(uintptr_t)tensor.data, tensor.shape, tensor.strides};
+    return empty || tensor.data;
+}
+
+/* The tables that describe the variants. */
+
+/* A tensor for the copy engine. The pointer, sizes and strides are places among the words. */
+struct map {
+    unsigned pointer, rank, element_bytes, sizes[5], strides[4];
+    uint32_t extents[5];
+};
+
+struct stage {
+    const char *entry;
+    unsigned threads, shared_bytes, cluster, persistent, words, map_count;
+    struct map maps[MAPS];
+};
+
+struct plan {
+    uint64_t scratch;
+    int64_t scratch_bytes, programs[STAGES];
+    uint64_t words[STAGES][WORDS];
+};
+
+/* What a planner gives if every output is empty. */
+enum { NOTHING = -100 };
+
+struct variant {
+    int capability;
+    bool only_that_capability, dependent_launch, general;
+    const char *ptx;
+    unsigned stage_count;
+    const struct stage *stages;
+    /* With `nearby`, it refuses sizes above those that its config was chosen for. */
+    int (*plan)(const struct argument *arguments, int nearby, struct plan *plan);
+};
+
+/* What has been loaded into each context. Nothing is removed, so readers need no lock. */
+
+struct loaded {
+    void *functions[STAGES];
+    int64_t most_blocks[STAGES];
+};
+
+struct context {
+    unsigned long long id;
+    int processors;
+    /* The variants of the newest target that runs there. */
+    int first, end;
+    _Atomic(struct loaded *) loaded[VARIANTS];
+    struct context *next;
+};
+
+static _Atomic(struct context *) contexts;
+
+static bool runs_on(const struct variant *variant, int capability) {
+    return variant->only_that_capability ? variant->capability == capability
+                                         : variant->capability <= capability;
+}
+
+static bool same_target(const struct variant *a, const struct variant *b) {
+    return a->capability == b->capability && a->only_that_capability == b->only_that_capability;
+}
+
+static int find_context(const struct variant *variants, struct context **found) {
+    unsigned long long id;
+    int device, major, minor, processors, first = 0, end;
+    TRY(cuCtxGetId(NULL, &id));
+    for (*found = atomic_load(&contexts); *found; *found = (*found)->next) {
+        if ((*found)->id == id) return 0;
+    }
+    TRY(cuCtxGetDevice(&device));
+    TRY(cuDeviceGetAttribute(&major, CU_MAJOR, device));
+    TRY(cuDeviceGetAttribute(&minor, CU_MINOR, device));
+    TRY(cuDeviceGetAttribute(&processors, CU_MULTIPROCESSORS, device));
+    while (first < VARIANTS && !runs_on(&variants[first], 10 * major + minor)) first++;
+    if (first == VARIANTS) return NINETOOTH_NO_TARGET;
+    for (end = first; end < VARIANTS && same_target(&variants[first], &variants[end]);) end++;
+    struct context *made = *found = calloc(1, sizeof *made);
+    if (!made) return CU_OUT_OF_MEMORY;
+    made->id = id, made->processors = processors, made->first = first, made->end = end;
+    while (!atomic_compare_exchange_weak(&contexts, &made->next, made)) {}
+    return 0;
+}
+
+static struct cu_launch geometry(const struct stage *stage, int64_t programs, int64_t most_blocks) {
+    unsigned blocks = (unsigned)lesser(ceiling(programs, stage->cluster) * stage->cluster, most_blocks);
+    return (struct cu_launch){{blocks, 1, 1}, {stage->threads, 1, 1}, stage->shared_bytes, NULL, NULL, 0};
+}
+
+static int find_functions(const struct variant *variant, void *module, int processors, struct loaded *loaded) {
+    for (unsigned index = 0; index < variant->stage_count; index++) {
+        const struct stage *stage = &variant->stages[index];
+        void **function = &loaded->functions[index];
+        int count = 0;
+        TRY(cuModuleGetFunction(function, module, stage->entry));
+        TRY(cuFuncSetAttribute(*function, CU_MAX_DYNAMIC_SHARED, (int)stage->shared_bytes));
+        loaded->most_blocks[index] = LARGE;
+        if (stage->persistent && stage->cluster > 1) {
+            struct cu_launch launch = geometry(stage, processors, LARGE);
+            TRY(cuOccupancyMaxActiveClusters(&count, *function, &launch));
+            loaded->most_blocks[index] = (int64_t)count * stage->cluster;
+        } else if (stage->persistent) {
+            TRY(cuOccupancyMaxActiveBlocksPerMultiprocessor(&count, *function, (int)stage->threads,
+                                                            stage->shared_bytes));
+            loaded->most_blocks[index] = (int64_t)count * processors;
+        }
+    }
+    return 0;
+}
+
+/* Threads that race here each load the module, and all but one drop theirs. */
+static int load(const struct variant *variant, int processors, _Atomic(struct loaded *) *place) {
+    struct loaded *loaded, *none = NULL;
+    void *module;
+    if (atomic_load(place)) return 0;
+    TRY(cuModuleLoadData(&module, variant->ptx));
+    loaded = malloc(sizeof *loaded);
+    int status = loaded ? find_functions(variant, module, processors, loaded) : CU_OUT_OF_MEMORY;
+    if (status || !atomic_compare_exchange_strong(place, &none, loaded)) {
+        cuModuleUnload(module);
+        free(loaded);
+    }
+    return status;
+}
+
+static int encode(const struct map *map, const uint64_t *words, struct cu_map *encoded) {
+    uint64_t sizes[5] = {0}, strides[4] = {0};
+    const uint32_t steps[5] = {1, 1, 1, 1, 1}, row = map->extents[0] * map->element_bytes;
+    const int type = map->element_bytes == 8 ? 4 : (int)map->element_bytes / 2;
+    const int swizzle = row == 128 ? 3 : row == 64 ? 2 : row == 32 ? 1 : 0, l2_128_bytes = 2;
+    for (unsigned axis = 0; axis < map->rank; axis++) sizes[axis] = words[map->sizes[axis]];
+    for (unsigned axis = 0; axis + 1 < map->rank; axis++) strides[axis] = words[map->strides[axis]];
+    return cuTensorMapEncodeTiled(encoded, type, map->rank, (void *)(uintptr_t)words[map->pointer], sizes,
+                                  strides, map->extents, steps, 0, swizzle, l2_128_bytes, 0);
+}
+
+static int launch(const struct variant *variant, const struct loaded *loaded, struct plan *plan, void *stream) {
+    for (unsigned index = 0; index < variant->stage_count; index++) {
+        const struct stage *stage = &variant->stages[index];
+        struct cu_attribute dependent = {CU_DEPENDENT_LAUNCH, {1}};
+        struct cu_launch how = geometry(stage, plan->programs[index], loaded->most_blocks[index]);
+        struct cu_map maps[MAPS];
+        void *parameters[WORDS + MAPS];
+        if (plan->programs[index] == 0) continue;
+        for (unsigned word = 0; word < stage->words; word++) parameters[word] = &plan->words[index][word];
+        for (unsigned map = 0; map < stage->map_count; map++) {
+            TRY(encode(&stage->maps[map], plan->words[index], &maps[map]));
+            parameters[stage->words + map] = &maps[map];
+        }
+        how.stream = stream, how.attributes = &dependent, how.attribute_count = variant->dependent_launch;
+        TRY(cuLaunchKernelEx(&how, loaded->functions[index], parameters, NULL));
+    }
+    return 0;
+}
+
+/* The first variant whose sizes cover the call's, else the last that is right for it, else a general one. */
+static int choose(const struct variant *variants, const struct context *context,
+                  const struct argument *arguments, struct plan *plan, int *chosen) {
+    for (int pass = 0; pass < 3; pass++) {
+        for (int step = 0; step < context->end - context->first; step++) {
+            *chosen = pass == 1 ? context->end - 1 - step : context->first + step;
+            if (variants[*chosen].general != (pass == 2)) continue;
+            int status = variants[*chosen].plan(arguments, pass == 0, plan);
+            if (status != NINETOOTH_NO_VARIANT) return status;
+        }
+    }
+    return NINETOOTH_NO_VARIANT;
+}
+
+static int run(const struct variant *variants, const struct argument *arguments, void *stream) {
+    struct context *context;
+    struct plan plan;
+    int chosen = 0;
+    plan.scratch = 0;
+    TRY(find_context(variants, &context));
+    int status = choose(variants, context, arguments, &plan, &chosen);
+    if (status) return status == NOTHING ? NINETOOTH_OK : status;
+    TRY(load(&variants[chosen], context->processors, &context->loaded[chosen]));
+    if (plan.scratch_bytes > 0) {
+        TRY(cuMemAllocAsync(&plan.scratch, (size_t)plan.scratch_bytes, stream));
+        variants[chosen].plan(arguments, 0, &plan);
+    }
+    status = launch(&variants[chosen], atomic_load(&context->loaded[chosen]), &plan, stream);
+    int freed = plan.scratch ? cuMemFreeAsync(plan.scratch, stream) : 0;
+    return status ? status : freed;
+}

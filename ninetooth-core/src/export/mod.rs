@@ -1,0 +1,147 @@
+//! A kernel's variants as C: a header, and a launcher that needs only the driver.
+//!
+//! The launcher is `launcher.c`, which is the same for every kernel, then a planner for each variant, and
+//! then the one public function. A planner repeats in C what the runtime does for a launch: it binds the
+//! sizes, checks the facts, and computes the parameters.
+
+mod arithmetic;
+mod header;
+mod planner;
+
+use std::cmp::Reverse;
+
+use crate::thread::Kernel;
+use crate::{Compiled, Hash, Result, commas, ensure};
+use header::{Interface, comment};
+
+/// Code, and the launches that it is meant for.
+pub struct Variant {
+    pub compiled: Compiled,
+    /// Whether it is for whatever the others do not serve, and not for the sizes of its own launch.
+    pub general: bool,
+    /// Whether its config was timed.
+    pub tuned: bool,
+    /// The bits of each of the launch's scalars, by their positions.
+    pub scalars: Vec<u64>,
+}
+
+/// The name of the C function, and the name and text of each file.
+pub struct Files {
+    pub symbol: String,
+    pub files: Vec<(String, String)>,
+}
+
+pub fn check_name(name: &str) -> Result<()> {
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    ensure!(
+        plain && (1..=64).contains(&name.len()),
+        Argument,
+        "the name {name:?} is not 1 to 64 ASCII letters, digits and underscores"
+    );
+    Ok(())
+}
+
+/// There is at least one variant.
+pub fn files(name: &str, mut variants: Vec<Variant>) -> Result<Files> {
+    // The launcher tries them in this order: the newest target first, and in each the smallest sizes.
+    variants.sort_by_cached_key(|Variant { compiled, general, .. }| {
+        let buckets = compiled.binding.buckets(&compiled.trace);
+        let size: u32 = buckets.iter().map(|bucket| bucket.ilog2()).sum();
+        (
+            Reverse((compiled.arch.capability, compiled.arch.to_string())),
+            *general,
+            size,
+            buckets,
+            compiled.binding.values.clone(),
+        )
+    });
+    let interface = Interface::of(&variants[0]);
+    for variant in &variants {
+        let (first, other) = (&variants[0].compiled.trace.name, &variant.compiled.trace.name);
+        ensure!(
+            Interface::of(variant).is_like(&interface),
+            Argument,
+            "the samples launch {first:?} and {other:?} with different parameters, types or ranks: export each on its own"
+        );
+    }
+    let (mut files, mut source, mut rows) = (Vec::new(), preamble(&variants), String::new());
+    for (number, variant) in variants.iter().enumerate() {
+        let Compiled { arch, module, stages, .. } = &variant.compiled;
+        let code = match files.iter().position(|(_, text)| *text == module.text) {
+            Some(known) => known,
+            None => {
+                source += &format!(
+                    "\nstatic const char ptx{}[] ={};\n",
+                    files.len(),
+                    literal(&module.text)
+                );
+                files.push((format!("{name}.{arch}.{}.ptx", files.len()), module.text.clone()));
+                files.len() - 1
+            }
+        };
+        let listed: String = stages
+            .iter()
+            .zip(&module.entries)
+            .map(|(own, entry)| stage(&own.kernel, entry))
+            .collect();
+        source += &format!("\n/* {} */\n", comment(&header::describe(variant)));
+        source += &format!("static const struct stage stages{number}[] = {{\n{listed}}};\n");
+        source += &planner::planner(&variant.compiled, number);
+        let [only, dependent, general] =
+            [arch.is_hopper(), arch.has_dependent_launch(), variant.general].map(u8::from);
+        rows += &format!(
+            "    {{{}, {only}, {dependent}, {general}, ptx{code}, {}, stages{number}, plan{number}}},\n",
+            arch.capability,
+            stages.len()
+        );
+    }
+    source += &format!("\nstatic const struct variant variants[VARIANTS] = {{\n{rows}}};\n");
+    let hash = Hash::of(&[&source, &interface.definition("")]).to_string();
+    let symbol = format!("nt_{name}_{}", &hash[..16]);
+    let source = format!("#include \"{name}.h\"\n\n{source}\n{}", interface.definition(&symbol));
+    files.insert(0, (format!("{name}.c"), source));
+    files.insert(0, (format!("{name}.h"), interface.header(name, &symbol, &variants)));
+    Ok(Files { symbol, files })
+}
+
+fn preamble(variants: &[Variant]) -> String {
+    let stages = || variants.iter().map(|variant| &variant.compiled.stages);
+    let most = |count: fn(&Kernel) -> usize| {
+        stages().flatten().map(|stage| count(&stage.kernel)).fold(1, usize::max)
+    };
+    format!(
+        "enum {{ VARIANTS = {}, STAGES = {}, WORDS = {}, MAPS = {} }};\n\n{}",
+        variants.len(),
+        stages().map(Vec::len).fold(1, usize::max),
+        most(|kernel| kernel.parameters.len()),
+        most(|kernel| kernel.maps.len()),
+        include_str!("launcher.c")
+    )
+}
+
+fn stage(kernel: &Kernel, entry: &str) -> String {
+    let Kernel { threads, shared_bytes, cluster, persistent, parameters, maps, .. } = kernel;
+    let list = |values: &[usize]| if values.is_empty() { "0".to_owned() } else { commas(values) };
+    let described = maps.iter().map(|map| {
+        let [sizes, strides, extents] =
+            [&map.sizes, &map.strides, &map.extents].map(|values| list(values));
+        format!(
+            "{{{}, {}, {}, {{{sizes}}}, {{{strides}}}, {{{extents}}}}}",
+            map.pointer,
+            map.sizes.len(),
+            map.element_bytes
+        )
+    });
+    let described = if maps.is_empty() { "{0}".to_owned() } else { commas(described) };
+    format!(
+        "    {{\"{entry}\", {threads}, {shared_bytes}, {cluster}, {}, {}, {}, {{{described}}}}},\n",
+        u8::from(*persistent),
+        parameters.len(),
+        maps.len()
+    )
+}
+
+/// PTX has no quote, backslash or question mark.
+fn literal(ptx: &str) -> String {
+    ptx.lines().map(|line| format!("\n    \"{line}\\n\"")).collect()
+}

@@ -1,0 +1,199 @@
+//! The C function that decides whether a variant serves a call, and with which parameters.
+//!
+//! It has the symbols of the trace in `v`, and those of the specialised code, each in its own unit, in `r`.
+
+use super::arithmetic::Body;
+use crate::compiled::CompiledStage;
+use crate::passes::IndexWidth;
+use crate::space::Fact;
+use crate::symbolic::{Expr, Var};
+use crate::thread::{Parameter, ParameterSource};
+use crate::trace::Source;
+use crate::{Compiled, limits};
+
+struct Planner<'a> {
+    compiled: &'a Compiled,
+    body: Body,
+}
+
+pub fn planner(compiled: &Compiled, number: usize) -> String {
+    let mut planner = Planner { compiled, body: Body::new("v") };
+    let count = compiled.trace.signature.symbols.len().max(1);
+    planner.body.line(format!("int64_t v[{count}] = {{0}}, r[{count}] = {{0}};"));
+    planner.body.line("(void)v, (void)r, (void)nearby;");
+    planner.bind();
+    planner.require();
+    planner.body.arguments = "r";
+    planner.check_facts();
+    let places = planner.place_scratch();
+    for (index, stage) in compiled.stages.iter().enumerate() {
+        planner.fill(index, stage, &places);
+    }
+    let head =
+        format!("static int plan{number}(const struct argument *a, int nearby, struct plan *plan)");
+    format!("{head} {{\n{}    return NINETOOTH_OK;\n}}\n", planner.body.text)
+}
+
+impl Planner<'_> {
+    fn refuse(&mut self, condition: impl AsRef<str>, status: &str) {
+        self.body.line(format!("if ({}) return NINETOOTH_{status};", condition.as_ref()));
+    }
+
+    fn field(&self, tensor: usize, field: &str) -> String {
+        format!(
+            "a[{}].{field}",
+            self.compiled.trace.signature.tensors[tensor].parameter.unwrap_or(0)
+        )
+    }
+
+    /// As `Signature::bind`.
+    fn bind(&mut self) {
+        let signature = &self.compiled.trace.signature;
+        for (index, symbol) in signature.symbols.iter().enumerate() {
+            let value = match symbol.source {
+                Source::Parameter(parameter) => format!("(int64_t)a[{parameter}].word"),
+                Source::Stride { tensor, axis } => self.field(tensor, &format!("strides[{axis}]")),
+                _ => continue,
+            };
+            self.body.line(format!("v[{index}] = {value};"));
+        }
+        for &index in &signature.solved {
+            let Source::Size { tensor, axis } = signature.symbols[index].source else { continue };
+            let (slope, rest) = signature.tensors[tensor].shape[axis]
+                .linear_in(Var::Argument(index))
+                .unwrap_or_default();
+            let (slope, rest) = (self.body.value(&slope), self.body.value(&rest));
+            self.body.line(format!(
+                "v[{index}] = solve({}, {slope}, {rest});",
+                self.field(tensor, &format!("shape[{axis}]"))
+            ));
+        }
+        for (tensor, axis, size) in signature.dimensions() {
+            let expected = self.body.value(size);
+            self.refuse(
+                format!("{} != {expected}", self.field(tensor, &format!("shape[{axis}]"))),
+                "BAD_SHAPES",
+            );
+        }
+        for (index, symbol) in signature.symbols.iter().enumerate() {
+            if symbol.source != Source::Absent && (symbol.lower > 0 || symbol.upper < limits::SIZE)
+            {
+                self.refuse(
+                    format!("v[{index}] < {} || v[{index}] > {}", symbol.lower, symbol.upper),
+                    "BAD_SHAPES",
+                );
+            }
+            if symbol.power_of_two {
+                self.refuse(format!("!v[{index}] || v[{index}] & (v[{index}] - 1)"), "BAD_SHAPES");
+            }
+        }
+    }
+
+    /// A requirement that names a block size speaks of this variant, and the others of the call.
+    fn require(&mut self) {
+        let Compiled { trace, point, binding, .. } = self.compiled;
+        let with_metas = |holds: &Expr| {
+            holds.substitute(&|symbol| match symbol.var {
+                Var::Meta(index) => Some(point.metas[index].into()),
+                _ => None,
+            })
+        };
+        let (own, common): (Vec<_>, Vec<_>) = trace
+            .requirements
+            .iter()
+            .map(|own| &own.holds)
+            .partition(|holds| holds.mentions(|var| matches!(var, Var::Meta(_))));
+        for holds in common {
+            let value = self.body.value(holds);
+            self.refuse(format!("{value} < 0"), "BAD_SHAPES");
+        }
+        let outputs =
+            trace.signature.tensors.iter().filter(|info| info.writable && info.parameter.is_some());
+        let elements = outputs.map(|info| info.shape.iter().product::<Expr>()).sum();
+        let elements = self.body.value(&elements);
+        self.body.line(format!("if ({elements} == 0) return NOTHING;"));
+        let sizes = trace
+            .signature
+            .symbols
+            .iter()
+            .enumerate()
+            .filter(|(_, symbol)| !matches!(symbol.source, Source::Stride { .. }));
+        for ((index, _), bucket) in sizes.zip(binding.buckets(trace)) {
+            self.refuse(format!("nearby && v[{index}] > {bucket}"), "NO_VARIANT");
+        }
+        for holds in own {
+            let value = self.body.value(&with_metas(holds));
+            self.refuse(format!("{value} < 0"), "NO_VARIANT");
+        }
+    }
+
+    /// As `Binding::satisfies`.
+    fn check_facts(&mut self) {
+        let (trace, facts) = (&self.compiled.trace, &self.compiled.binding.facts);
+        for (index, fact) in facts.symbols.iter().enumerate() {
+            if let Fact::Multiple { unit, low, high } = fact {
+                self.body.line(format!(
+                    "r[{index}] = lesser(greater(v[{index}] / {unit}, {low}), {high});"
+                ));
+            }
+        }
+        for (index, (assumed, symbol)) in
+            facts.substitutions(trace).iter().zip(&trace.signature.symbols).enumerate()
+        {
+            let stepped = match symbol.source {
+                Source::Stride { tensor, axis } => {
+                    format!(" && {} != 1", self.field(tensor, &format!("shape[{axis}]")))
+                }
+                _ => String::new(),
+            };
+            let assumed = self.body.value(assumed);
+            self.refuse(format!("v[{index}] != {assumed}{stepped}"), "NO_VARIANT");
+        }
+        for (tensor, alignment) in facts.alignments.iter().enumerate() {
+            if trace.signature.tensors[tensor].parameter.is_some() {
+                self.refuse(format!("{} % {alignment}", self.field(tensor, "word")), "NO_VARIANT");
+            }
+        }
+    }
+
+    /// The word of each tensor's address. That of scratch is from the start of all scratch.
+    fn place_scratch(&mut self) -> Vec<String> {
+        let (mut places, mut end) = (Vec::new(), "0".to_owned());
+        for (tensor, storage) in self.compiled.stages[0].specialised.tensors.iter().enumerate() {
+            if self.compiled.trace.signature.tensors[tensor].parameter.is_some() {
+                places.push(self.field(tensor, "word"));
+                continue;
+            }
+            places.push(format!("plan->scratch + {end}"));
+            let bytes = storage.shape.iter().product::<Expr>() * storage.dtype.size() as i64;
+            let bytes = self.body.value(&(bytes.ceil_div(256) * 256));
+            end = self.body.call("plus", &end, &bytes);
+        }
+        self.body.line(format!("plan->scratch_bytes = {end};"));
+        places
+    }
+
+    fn fill(&mut self, index: usize, stage: &CompiledStage, places: &[String]) {
+        let magnitude = self.body.magnitude(&stage.specialised.index_maps());
+        let most =
+            if stage.width == IndexWidth::Narrow { IndexWidth::NARROW } else { (1 << 62) - 1 };
+        let programs = self.body.value(&stage.specialised.grid.iter().product());
+        self.refuse(
+            format!("{magnitude} >= {most} || {programs} > {}", limits::PROGRAMS),
+            "NO_VARIANT",
+        );
+        self.body.line(format!("plan->programs[{index}] = {programs};"));
+        for (place, Parameter { source, class }) in stage.kernel.parameters.iter().enumerate() {
+            let word = match source {
+                ParameterSource::Pointer(tensor) => places[*tensor].clone(),
+                ParameterSource::Scalar(parameter) => format!("a[{parameter}].word"),
+                ParameterSource::Index(expr) => self.body.value(expr),
+                ParameterSource::Multiplier(divisor) => {
+                    format!("multiplier({}, {})", self.body.value(divisor), class.bits())
+                }
+                ParameterSource::Shift(divisor) => format!("shift({})", self.body.value(divisor)),
+            };
+            self.body.line(format!("plan->words[{index}][{place}] = {word};"));
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Ahead-of-time export: chooses and compiles the variants that `ninetooth_core::export` writes as C.
+
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use ninetooth_core::export::{self, Files};
+use ninetooth_core::passes::IndexWidth;
+use ninetooth_core::space::{Binding, Point, Space};
+use ninetooth_core::{Arch, Compiled, ErrorKind, Result, commas, ensure, error};
+
+use super::Inspected;
+use super::tuner::problem;
+use crate::mode::Mode;
+use crate::{Cache, Device, Tuned};
+
+/// A kernel on its way to becoming a C function, which needs only the NVIDIA driver. No GPU is needed to
+/// make one, and the same samples and cache give the same bytes.
+pub struct Export {
+    name: String,
+    targets: Vec<Arch>,
+    tuned: Vec<Tuned>,
+    variants: Vec<export::Variant>,
+}
+
+/// The files of an [`Export`]: `NAME.h`, `NAME.c`, which holds all the code, and each PTX module.
+pub struct Exported(Files);
+
+impl Export {
+    /// For targets such as `"sm_80"` and `"sm_90a"`. The function is called `nt_NAME`. It takes its tuned
+    /// configs from [`Cache::from_env`].
+    pub fn new(name: &str, targets: &[impl AsRef<str>]) -> Result<Export> {
+        export::check_name(name)?;
+        ensure!(!targets.is_empty(), Argument, "an export needs a target, such as sm_90a");
+        let targets =
+            targets.iter().map(|target| target.as_ref().parse()).collect::<Result<_>>()?;
+        let tuned = Cache::from_env()?.configs().unwrap_or_default();
+        Ok(Export { name: name.to_owned(), targets, tuned, variants: Vec::new() })
+    }
+
+    /// Takes the tuned configs of later samples from these, such as another cache's, or none.
+    #[must_use]
+    pub fn tuned(self, tuned: Vec<Tuned>) -> Export {
+        Export { tuned, ..self }
+    }
+
+    /// Adds variants for calls like one launch, which `launch` makes on tensors of the
+    /// [offline](Device::offline) device that it is given: one for its facts and sizes, and one for any.
+    pub fn sample(mut self, mut launch: impl FnMut(&Device) -> Result<()>) -> Result<Export> {
+        for arch in self.targets.clone() {
+            let device = Device::offline(&arch.to_string())?;
+            let launches = Mode::Inspect.during(&device, || launch(&device))?.inspected;
+            let [launch] = &launches[..] else {
+                let names: Vec<_> =
+                    launches.iter().map(|launch| &launch.variant.trace.name).collect();
+                return Err(error!(
+                    Argument,
+                    "a sample must launch one kernel, with outputs that are not empty, and this launches [{}]",
+                    commas(names)
+                ));
+            };
+            let general = Binding {
+                facts: launch.binding.general(&launch.variant.trace),
+                ..launch.binding.clone()
+            };
+            self.add(&device, arch, launch, &launch.binding, false)?;
+            self.add(&device, arch, launch, &general, true)?;
+        }
+        Ok(self)
+    }
+
+    fn add(
+        &mut self,
+        device: &Device,
+        arch: Arch,
+        launch: &Inspected,
+        binding: &Binding,
+        general: bool,
+    ) -> Result<()> {
+        let (trace, machine) = (&launch.variant.trace, device.0.machine()?);
+        let space = Space::new(trace, binding, machine, &launch.pinned)?;
+        let serves = |known: &export::Variant| {
+            let own = &known.compiled;
+            (own.arch, own.trace.hash, &own.binding.facts, known.general)
+                == (arch, trace.hash, &binding.facts, general)
+                && (general || own.binding.buckets(trace) == binding.buckets(trace))
+                && space.contains(&own.point)
+        };
+        if self.variants.iter().any(serves) {
+            return Ok(());
+        }
+        let mut timed: Vec<_> = self
+            .tuned
+            .iter()
+            .filter(|tuned| {
+                let model = tuned.device.split(", driver").next().unwrap_or_default();
+                model.ends_with(&format!(", {arch}"))
+                    && tuned.problem == problem(trace, binding, &launch.pinned, model).to_string()
+            })
+            .collect();
+        timed.sort_by_key(|tuned| &tuned.device);
+        let timed = timed
+            .iter()
+            .filter_map(|tuned| Point::of(&tuned.config, trace))
+            .filter(|point| space.contains(point));
+        let guessed = match general {
+            true => space.ranked()?.into_iter().map(|ranked| ranked.point).collect(),
+            false => vec![launch.variant.point.clone()],
+        };
+        let mut refusal = error!(Config, "the kernel has no config");
+        for (point, tuned) in
+            timed.map(|point| (point, true)).chain(guessed.into_iter().map(|point| (point, false)))
+        {
+            match Compiled::new(
+                trace,
+                binding,
+                &point,
+                (arch, machine.shared_limit),
+                general.then_some(IndexWidth::Wide),
+            ) {
+                Ok(compiled) => {
+                    self.variants.push(export::Variant {
+                        compiled,
+                        general,
+                        tuned,
+                        scalars: launch.words.clone(),
+                    });
+                    return Ok(());
+                }
+                Err(error) if error.kind() == ErrorKind::Config => refusal = error,
+                Err(error) => return Err(error),
+            }
+        }
+        Err(refusal)
+    }
+
+    /// Writes the C. All samples must have the same parameters, element types and ranks.
+    pub fn finish(self) -> Result<Exported> {
+        ensure!(!self.variants.is_empty(), Argument, "an export needs a sample");
+        export::files(&self.name, self.variants).map(Exported)
+    }
+}
+
+impl Exported {
+    /// The function's full name, which ends in a hash of its code. The header also calls it `nt_NAME`.
+    pub fn symbol(&self) -> &str {
+        &self.0.symbol
+    }
+
+    /// The name and the text of each file.
+    pub fn files(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.files.iter().map(|(name, text)| (name.as_str(), text.as_str()))
+    }
+
+    /// Writes the files into a folder, which is made if need be. None is replaced until all are whole.
+    pub fn write(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let folder = folder.as_ref();
+        let stage = |(name, text): (&str, &str)| -> io::Result<_> {
+            let mut file =
+                tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
+            file.write_all(text.as_bytes()).map(|()| (file.into_temp_path(), folder.join(name)))
+        };
+        let write = || -> io::Result<()> {
+            fs::create_dir_all(folder)?;
+            let staged = self.files().map(stage).collect::<io::Result<Vec<_>>>()?;
+            staged.into_iter().try_for_each(|(file, path)| Ok(file.persist(path)?))
+        };
+        write().map_err(|cause| error!(Argument, "cannot write to {}: {cause}", folder.display()))
+    }
+}
+
+impl fmt::Debug for Export {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Export").field(&self.name).finish()
+    }
+}
+
+impl fmt::Debug for Exported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Exported").field(&self.symbol()).finish()
+    }
+}

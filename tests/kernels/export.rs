@@ -1,0 +1,340 @@
+//! Exported launchers, compiled by `cc` and loaded. On a GPU they call the driver. Elsewhere they call
+//! `data/driver.c`, and the simulator makes the launches that it wrote down.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::process::Command;
+
+use libloading::Library;
+use ninetooth::ops::alloc;
+use ninetooth::prelude::*;
+use ninetooth::{ErrorKind, Export, Exported, Kernel, Miss, Result, Tune};
+use ninetooth_runtime::{simulate_entry, simulated_device};
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const BAD_SHAPES: i32 = -1;
+const NO_VARIANT: i32 = -2;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct CTensor(u64, i32, *const usize, *const usize);
+
+fn c<T: Element>(tensor: &Tensor<T>) -> CTensor {
+    CTensor(
+        tensor.address(),
+        tensor.shape().len() as i32,
+        tensor.shape().as_ptr(),
+        tensor.strides().as_ptr(),
+    )
+}
+
+type Stream = *mut c_void;
+const DEFAULT: Stream = std::ptr::null_mut();
+type Unary = extern "C" fn(Stream, CTensor, CTensor) -> i32;
+type Binary = extern "C" fn(Stream, CTensor, CTensor, CTensor) -> i32;
+
+fn skipped_without_cc() -> bool {
+    skipped_without(
+        cfg!(target_os = "linux") && Command::new("cc").arg("--version").output().is_ok(),
+        "cc on Linux",
+    )
+}
+
+fn export<S: Copy>(
+    name: &str,
+    samples: &[S],
+    launch: impl Fn(&Device, S) -> Result<()>,
+) -> Result<Exported> {
+    let empty = Export::new(name, &["sm_80", "sm_90a"])?.tuned(Vec::new());
+    samples
+        .iter()
+        .try_fold(empty, |export, &sample| export.sample(|device| launch(device, sample)))?
+        .finish()
+}
+
+struct Loaded {
+    device: Device,
+    library: Library,
+    symbol: String,
+    scratch: Tensor<u8>,
+    _folder: TempDir,
+}
+
+impl Loaded {
+    fn new<S: Copy>(
+        name: &str,
+        samples: &[S],
+        launch: impl Fn(&Device, S) -> Result<()>,
+    ) -> Result<Loaded> {
+        let (exported, folder) = (export(name, samples, &launch)?, tempfile::tempdir().unwrap());
+        exported.write(&folder)?;
+        std::fs::write(folder.path().join("driver.c"), include_str!("../data/driver.c")).unwrap();
+        let driver = if on_gpu() { "-l:libcuda.so.1" } else { "-w -Wl,-Bsymbolic driver.c" };
+        let strict = format!(
+            "-std=c11 -O1 -Wall -Wextra -Wpedantic -Wno-overlength-strings -Werror -fPIC -c {name}.c"
+        );
+        for line in [strict, format!("-shared -fPIC -o launcher.so {name}.o {driver}")] {
+            let output =
+                Command::new("cc").args(line.split(' ')).current_dir(&folder).output().unwrap();
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        }
+        let device = if on_gpu() { hardware() } else { simulated_device("sm_90a")? };
+        if !on_gpu() {
+            // The simulator runs what it has compiled itself, which must be the same code.
+            device
+                .plan(samples.iter().rev())
+                .on_miss(Miss::General)
+                .prepare(|&sample| launch(&device, sample))?;
+        }
+        // SAFETY: it has just been built, and runs nothing as it loads.
+        let library = unsafe { Library::new(folder.path().join("launcher.so")) }.unwrap();
+        let scratch = Tensor::empty(&device, [1 << 20])?;
+        let loaded = Loaded {
+            device,
+            library,
+            symbol: exported.symbol().to_owned(),
+            scratch,
+            _folder: folder,
+        };
+        loaded.pretend(90);
+        Ok(loaded)
+    }
+
+    fn get<F: Copy>(&self, symbol: &str) -> F {
+        // SAFETY: each test gives the type that the symbol has.
+        *unsafe { self.library.get::<F>(symbol) }.unwrap()
+    }
+
+    fn pretend(&self, capability: i32) {
+        if !on_gpu() {
+            // SAFETY: they are variables of these types, and one thread uses the library.
+            unsafe {
+                *self.get::<*mut i32>("mock_capability") = capability;
+                *self.get::<*mut u64>("mock_scratch") = self.scratch.address();
+            }
+        }
+    }
+
+    /// The status, and without a GPU what the driver was asked. Nothing is simulated.
+    fn ask<F: Copy>(&self, call: impl FnOnce(F) -> i32) -> (i32, String) {
+        self.device.synchronize().unwrap();
+        let status = call(self.get(&self.symbol));
+        if on_gpu() {
+            cudarc::driver::CudaContext::new(0).unwrap().synchronize().unwrap();
+            return (status, String::new());
+        }
+        // SAFETY: the notes end in a NUL.
+        let notes = unsafe {
+            CStr::from_ptr(self.get::<extern "C" fn() -> *const c_char>("mock_take_notes")())
+        };
+        (status, notes.to_str().unwrap().to_owned())
+    }
+
+    #[track_caller]
+    fn run<F: Copy>(&self, call: impl FnOnce(F) -> i32) -> String {
+        let (status, notes) = self.ask(call);
+        assert_eq!(status, 0);
+        for (entry, numbers) in
+            notes.lines().filter_map(|line| line.strip_prefix("launch ")?.split_once(' '))
+        {
+            let numbers: Vec<u64> =
+                numbers.split(' ').map(|number| number.parse().unwrap()).collect();
+            simulate_entry(&self.device, entry, numbers[0] as u32, &numbers[1..]).unwrap();
+        }
+        notes
+    }
+}
+
+fn activate(device: &Device, [tokens, d]: [usize; 2]) -> Result<()> {
+    alloc::silu_and_mul(&Tensor::<f16>::empty(device, [tokens, 2 * d])?).map(drop)
+}
+
+fn entry(notes: &str) -> &str {
+    notes.split(' ').find(|word| word.starts_with("nt_")).unwrap_or_default()
+}
+
+#[test]
+fn the_launcher_picks_a_variant_that_is_right_for_any_view() -> Result<()> {
+    if skipped_without_cc() {
+        return Ok(());
+    }
+    let loaded = Loaded::new("act", &[[1, 64], [40, 64]], activate)?;
+    let (whole, mut entries) = (digits::<f16>(&loaded.device, &[70, 130], 0)?, Vec::new());
+    let packed = |tokens, d: usize| whole.as_strided([tokens, 2 * d], [2 * d, 1], 0);
+    let views = [
+        packed(1, 64)?,
+        packed(40, 64)?,
+        packed(70, 48)?,
+        packed(5, 7)?,
+        whole.slice(1, 1..129)?,
+        whole.transpose(0, 1)?,
+    ];
+    for x in &views {
+        let (tokens, d) = (x.shape()[0], x.shape()[1] / 2);
+        let out = Guarded::<f16>::new(&loaded.device, &[tokens, d], &[d, 1], 0)?;
+        entries.push(entry(&loaded.run(|f: Unary| f(DEFAULT, c(x), c(&out.inner)))).to_owned());
+        assert_close(
+            &out.inner,
+            crate::activations::gated_reference(&values(x)?, d, |g, u| {
+                crate::activations::silu(g) * u
+            }),
+        );
+        out.check();
+    }
+    let same: Vec<_> = entries.windows(2).map(|pair| pair[0] == pair[1]).collect();
+    assert!(on_gpu() || same == [false, true, false, true, true], "{entries:?}");
+    Ok(())
+}
+
+#[test]
+fn the_launcher_refuses_with_a_status() -> Result<()> {
+    if skipped_without_cc() {
+        return Ok(());
+    }
+    let loaded = Loaded::new("act", &[[40, 64]], activate)?;
+    let (x, out) = (
+        Tensor::<f16>::zeros(&loaded.device, [4, 32])?,
+        Tensor::<f16>::zeros(&loaded.device, [4, 16])?,
+    );
+    let (x, out, none, negative) = (c(&x), c(&out), [0, 32, 0, 16], [4, usize::MAX]);
+    let (vast, vast_out) = ([1 << 48, 1 << 48], [1 << 48, 1 << 47]);
+    let shaped = |tensor: CTensor, shape: &[usize]| CTensor(tensor.0, 2, shape.as_ptr(), tensor.3);
+    for (x, out, status) in [
+        (x, x, BAD_SHAPES),
+        (CTensor(x.0, 1, x.2, x.3), out, BAD_SHAPES),
+        (CTensor(0, 2, x.2, x.3), out, BAD_SHAPES),
+        (shaped(x, &negative), out, BAD_SHAPES),
+        (CTensor(x.0 + 1, 2, x.2, x.3), out, NO_VARIANT),
+        (shaped(x, &vast), shaped(out, &vast_out), NO_VARIANT),
+        (shaped(x, &none), shaped(out, &none[2..]), 0),
+    ] {
+        assert_eq!(loaded.ask(|f: Unary| f(DEFAULT, x, out)), (status, String::new()));
+    }
+    if !on_gpu() {
+        let on = |capability| {
+            loaded.pretend(capability);
+            loaded.ask(|f: Unary| f(DEFAULT, x, out))
+        };
+        assert_eq!(on(75), (-3, String::new()));
+        assert!(on(86) == on(120) && on(86) != on(90) && on(86).0 == 0);
+        // Past 32 bits, aligned sizes take the general variant too.
+        let (long, long_out, odd, odd_out) = ([1 << 27, 32], [1 << 27, 16], [4, 30], [4, 15]);
+        let entry_for = |a, b| {
+            entry(&loaded.ask(|f: Unary| f(DEFAULT, shaped(x, a), shaped(out, b))).1).to_owned()
+        };
+        assert_eq!(entry_for(&long, &long_out), entry_for(&odd, &odd_out));
+        assert_ne!(entry_for(&long, &long_out), entry(&on(86).1));
+    }
+    Ok(())
+}
+
+#[test]
+fn products_get_their_tensor_maps_and_scratch() -> Result<()> {
+    if skipped_without_cc() {
+        return Ok(());
+    }
+    let multiply = |device: &Device, [m, n, k]: [usize; 3]| {
+        alloc::mm(&Tensor::<f16>::empty(device, [m, k])?, &Tensor::empty(device, [k, n])?).map(drop)
+    };
+    let (plain, deep) = ([128, 64, 80], [3, 32, 2048]);
+    let loaded = Loaded::new("mm", &[plain, deep], multiply)?;
+    for sizes @ [m, n, k] in [plain, deep, [5, 7, 9]] {
+        let (a, b) = (
+            digits::<f16>(&loaded.device, &[m, k], 0)?,
+            digits::<f16>(&loaded.device, &[k, n], 1)?,
+        );
+        let out = Tensor::<f16>::empty(&loaded.device, [m, n])?;
+        let notes = loaded.run(|f: Binary| f(DEFAULT, c(&a), c(&b), c(&out)));
+        assert_same(&out, multiplied(&values(&a)?, &values(&b)?, sizes));
+        assert!(
+            on_gpu() || sizes != plain || notes.contains("map type 1 sizes 80 128 stride 160"),
+            "{notes}"
+        );
+        assert!(
+            on_gpu() || sizes != deep || notes.starts_with("allocate") && notes.ends_with("free\n"),
+            "{notes}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn names_stay_text_and_scalars_keep_their_types() -> Result<()> {
+    if skipped_without_cc() {
+        return Ok(());
+    }
+    let kernel = Kernel::new(
+        "*/ #error ??/\n\"é",
+        |n: Sym, a: Tile<i8>, b: Tile<f64>, out: ViewMut<f64>| {
+            require!(n <= 100);
+            apply(out.tile(block_size("/* */ int")), |out| {
+                out.store(a.to::<f64>() * b + n.to::<f64>())
+            });
+        },
+    );
+    let loaded = Loaded::new("int", &[()], |device, ()| {
+        kernel.call((3, 1, 1.0, &mut Tensor::empty(device, [9])?)).launch()
+    })?;
+    let out = Tensor::<f64>::empty(&loaded.device, [5])?;
+    type Function = extern "C" fn(Stream, i64, i8, f64, CTensor) -> i32;
+    loaded.run(|f: Function| f(DEFAULT, 7, -2, 0.25, c(&out)));
+    assert_same(&out, [6.5; 5]);
+    assert_eq!(loaded.ask(|f: Function| f(DEFAULT, 101, 0, 0.0, c(&out))).0, BAD_SHAPES);
+    Ok(())
+}
+
+#[test]
+fn the_same_input_gives_the_same_bytes_and_another_another_symbol() -> Result<()> {
+    let [first, again, other] = [[[1, 64], [40, 64]], [[40, 64], [1, 64]], [[1, 64], [400, 64]]]
+        .map(|samples| export("act", &samples, activate).unwrap());
+    let same = export("act", &[[1, 64], [40, 64]], activate)?;
+    assert!(first.files().eq(same.files()) && first.files().count() == again.files().count());
+    assert!(first.symbol().starts_with("nt_act_") && first.symbol() != other.symbol());
+    for (name, text) in first.files().filter(|(name, _)| name.ends_with(".ptx")) {
+        assemble(text, name.split('.').nth(1).unwrap());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_config_that_the_gpu_tuned_is_exported() -> Result<()> {
+    if skipped_without_gpu() {
+        return Ok(());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let device = builder().arch("sm_80").cache_dir(folder.path()).tune(Tune::On).build()?;
+    activate(&device, [512, 4096])?;
+    let tuned = device.cache().configs()?;
+    let expected = format!("{} (tuned)", tuned[0].config);
+    let exported = Export::new("act", &["sm_80"])?
+        .tuned(tuned)
+        .sample(|device| activate(device, [500, 4096]))?
+        .finish()?;
+    assert!(exported.files().any(|(_, text)| text.contains(&expected)));
+    Ok(())
+}
+
+#[test]
+fn exports_that_make_no_sense_are_refused() -> Result<()> {
+    let new = || Export::new("act", &["sm_80"]);
+    assert_refused(Export::new("../act", &["sm_80"]), ErrorKind::Argument, &["../act", "letters"]);
+    assert_refused(Export::new("act", &["sm_1"]), ErrorKind::Setting, &["sm_1"]);
+    assert_refused(new()?.finish(), ErrorKind::Argument, &["needs a sample"]);
+    let twice = |device: &Device| activate(device, [1, 8]).and(activate(device, [2, 8]));
+    assert_refused(
+        new()?.sample(twice),
+        ErrorKind::Argument,
+        &["one kernel", "silu_and_mul, silu_and_mul"],
+    );
+    let other = |device: &Device| alloc::neg(&Tensor::<f32>::empty(device, [4])?).map(drop);
+    let mixed = new()?.sample(|device| activate(device, [1, 8]))?.sample(other)?.finish();
+    assert_refused(mixed, ErrorKind::Argument, &["neg", "silu_and_mul", "different parameters"]);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    assert_refused(
+        new()?.sample(other)?.finish()?.write(file.path()),
+        ErrorKind::Argument,
+        &["cannot write"],
+    );
+    Ok(())
+}
