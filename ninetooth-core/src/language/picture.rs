@@ -69,7 +69,7 @@ impl Canvas {
             y + 15,
             escaped(text)
         );
-        self.reach((x + text.chars().count() * if class == "t" { 10 } else { 7 }, y + LINE));
+        self.reach((x + text.chars().count() * if class == "t" { 9 } else { 7 }, y + LINE));
     }
 
     /// A cell has a stripe of each fill.
