@@ -263,7 +263,8 @@ impl<T: Element, A> View<T, A> {
     }
 
     /// Adds positions that hold 0 before and after each dimension, given as a `(before, after)`
-    /// pair for each. They exist, but a store leaves them out. A negative amount crops.
+    /// pair for each. They exist, but a store leaves them out. A negative amount crops. Where
+    /// symbols and integers mix, use a tuple: `pad(((0, 0), (k - 1, 0)))`.
     #[track_caller]
     pub fn pad(self, amounts: impl Sizes) -> Self {
         self.pad_with(amounts, 0.0)

@@ -14,7 +14,12 @@ const WINDOWS: usize = 4;
 const WINDOW: usize = 16 << 10;
 
 /// What one candidate left in each window.
-pub struct Sample(Vec<(DType, Vec<u8>)>);
+pub struct Sample(Vec<Reading>);
+
+struct Reading {
+    dtype: DType,
+    bytes: Vec<u8>,
+}
 
 /// Gives the windows the caller's values, calls `run`, and reads them.
 pub fn sample(
@@ -27,7 +32,7 @@ pub fn sample(
     run()?;
     let read = |window: Twin| {
         let mut bytes = vec![0; window.bytes];
-        queue.download(window.address, &mut bytes).map(|()| (window.dtype, bytes))
+        queue.download(window.address, &mut bytes).map(|()| Reading { dtype: window.dtype, bytes })
     };
     windows().map(read).collect::<Result<_>>().map(Sample)
 }
@@ -55,20 +60,16 @@ pub fn verdicts(samples: &[Sample]) -> Vec<bool> {
         |judge: &Sample| samples.iter().map(|other| judge.agrees_with(other)).collect::<Vec<_>>();
     let is_majority =
         |agree: &Vec<bool>| 2 * agree.iter().filter(|&&agrees| agrees).count() > samples.len();
-    samples[..samples.len().div_ceil(2)].iter().map(with).find(is_majority).unwrap_or(vec![
-        true;
-        samples
-            .len(
-            )
-    ])
+    let judges = &samples[..samples.len().div_ceil(2)];
+    judges.iter().map(with).find(is_majority).unwrap_or_else(|| vec![true; samples.len()])
 }
 
 impl Sample {
     fn agrees_with(&self, other: &Sample) -> bool {
-        let alike = |((dtype, own), (_, others)): (&(DType, Vec<u8>), &(DType, Vec<u8>))| {
-            own == others || dtype.is_float() && near(*dtype, own, others)
-        };
-        self.0.iter().zip(&other.0).all(alike)
+        self.0.iter().zip(&other.0).all(|(own, others)| {
+            own.bytes == others.bytes
+                || own.dtype.is_float() && near(own.dtype, &own.bytes, &others.bytes)
+        })
     }
 }
 

@@ -94,7 +94,7 @@ impl<'a, 'call> Tuner<'a, 'call> {
 
     /// Names all that a tuning result depends on, and nothing else.
     fn key(&self) -> Hash {
-        Hash::of(&[&self.problem().to_string(), COMPILER, self.device.identity()])
+        Hash::of(&[self.problem().to_string().as_str(), COMPILER, self.device.identity()])
     }
 
     fn recall(&self, key: Hash) -> Option<Point> {
@@ -167,5 +167,5 @@ impl<'a, 'call> Tuner<'a, 'call> {
 /// Names what is tuned, and on which model of device.
 pub fn problem(trace: &Trace, binding: &Binding, pinned: &Config, model: &str) -> Hash {
     let (facts, buckets) = (&binding.facts, binding.buckets(trace));
-    Hash::of(&[&format!("{} {facts:?} {buckets:?} {pinned:?}", trace.hash), model])
+    Hash::of(&[format!("{} {facts:?} {buckets:?} {pinned:?}", trace.hash).as_str(), model])
 }
