@@ -46,7 +46,7 @@ fn export<S: Copy>(
     samples: &[S],
     launch: impl Fn(&Device, S) -> Result<()>,
 ) -> Result<Exported> {
-    let empty = Export::new(name, &["sm_80", "sm_90a"])?.tuned(Vec::new());
+    let empty = Export::new(name, &["sm_80", "sm_90a"])?.configs(Vec::new());
     samples
         .iter()
         .try_fold(empty, |export, &sample| export.sample(|device| launch(device, sample)))?
@@ -83,7 +83,7 @@ impl Loaded {
         if !on_gpu() {
             // The simulator runs what it has compiled itself, which must be the same code.
             device
-                .plan(samples.iter().rev())
+                .plan(samples)
                 .on_miss(Miss::General)
                 .prepare(|&sample| launch(&device, sample))?;
         }
@@ -288,8 +288,7 @@ fn names_stay_text_and_scalars_keep_their_types() -> Result<()> {
 fn the_same_input_gives_the_same_bytes_and_another_another_symbol() -> Result<()> {
     let [first, again, other] = [[[1, 64], [40, 64]], [[40, 64], [1, 64]], [[1, 64], [400, 64]]]
         .map(|samples| export("act", &samples, activate).unwrap());
-    let same = export("act", &[[1, 64], [40, 64]], activate)?;
-    assert!(first.files().eq(same.files()) && first.files().count() == again.files().count());
+    assert!(first.files().eq(again.files()));
     assert!(first.symbol().starts_with("nt_act_") && first.symbol() != other.symbol());
     for (name, text) in first.files().filter(|(name, _)| name.ends_with(".ptx")) {
         assemble(text, name.split('.').nth(1).unwrap());
@@ -308,7 +307,7 @@ fn a_config_that_the_gpu_tuned_is_exported() -> Result<()> {
     let tuned = device.cache().configs()?;
     let expected = format!("{} (tuned)", tuned[0].config);
     let exported = Export::new("act", &["sm_80"])?
-        .tuned(tuned)
+        .configs(tuned)
         .sample(|device| activate(device, [500, 4096]))?
         .finish()?;
     assert!(exported.files().any(|(_, text)| text.contains(&expected)));

@@ -4,6 +4,7 @@
 mod activations;
 mod arrangements;
 mod attention;
+mod beyond;
 mod borrowing;
 mod control;
 mod disjoint;

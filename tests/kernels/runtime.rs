@@ -90,7 +90,13 @@ fn a_graph_runs_only_when_replayed_and_keeps_its_memory() {
         assert_same(&total, [0.0]);
         graph.replay()?;
         assert_same(&total, [9900.0]);
-        ops::copy(&filled::<f32>(device, &[100], 1.0)?, &mut x)?;
+        assert_refused(x.copy_from_slice(&[1.0; 99]), ErrorKind::Shape, &["100", "99"]);
+        assert_refused(
+            x.as_strided([2], [2], 0)?.copy_from_slice(&[1.0; 2]),
+            ErrorKind::Shape,
+            &["row-major"],
+        );
+        x.copy_from_slice(&[1.0; 100])?;
         drop(x);
         let _reuse = filled::<f32>(device, &[100], 7.0)?;
         graph.replay()?;

@@ -29,3 +29,16 @@ fn arrange_prints_each_listed_case() {
     write(json!({ "source_shape": [100_000, 100_000], "steps": [] }));
     place.fails("arrange case.json", &["16777216"]);
 }
+
+#[test]
+fn the_manuals_pictures_are_what_their_cases_draw() {
+    let (place, folder) =
+        (Place::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/pictures"));
+    for name in ["vector", "matrix", "product", "windows"] {
+        fs::copy(folder.join(name).with_extension("json"), place.path("case.json")).unwrap();
+        let drawn = fs::read_to_string(folder.join(name).with_extension("svg")).unwrap();
+        assert_eq!(place.succeeds("arrange case.json --svg"), drawn, "{name}");
+        place.succeeds("arrange case.json --svg out.svg");
+        assert_eq!(fs::read_to_string(place.path("out.svg")).unwrap(), drawn);
+    }
+}

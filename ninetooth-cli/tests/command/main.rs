@@ -4,6 +4,7 @@
 mod arrange;
 mod bench;
 mod cache;
+mod explain;
 mod fuzz;
 mod ptx;
 mod run;

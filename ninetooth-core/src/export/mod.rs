@@ -45,14 +45,12 @@ pub fn check_name(name: &str) -> Result<()> {
 pub fn files(name: &str, mut variants: Vec<Variant>) -> Result<Files> {
     // The launcher tries them in this order: the newest target first, and in each the smallest sizes.
     variants.sort_by_cached_key(|Variant { compiled, general, .. }| {
-        let buckets = compiled.binding.buckets(&compiled.trace);
-        let size: u32 = buckets.iter().map(|bucket| bucket.ilog2()).sum();
+        let Compiled { arch, binding, trace, .. } = compiled;
         (
-            Reverse((compiled.arch.capability, compiled.arch.to_string())),
+            Reverse((arch.capability, arch.to_string())),
             *general,
-            size,
-            buckets,
-            compiled.binding.values.clone(),
+            binding.scale(trace),
+            binding.values.clone(),
         )
     });
     let interface = Interface::of(&variants[0]);

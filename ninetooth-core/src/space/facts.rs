@@ -59,6 +59,11 @@ impl Binding {
         let sizes = sizes.filter(|(symbol, _)| !matches!(symbol.source, Source::Stride { .. }));
         sizes.map(|(_, &value)| (value as u64).next_power_of_two()).collect()
     }
+
+    /// The logarithm of the product of the buckets, to order launches by.
+    pub fn scale(&self, trace: &Trace) -> u32 {
+        self.buckets(trace).iter().map(|bucket| bucket.ilog2()).sum()
+    }
 }
 
 impl Facts {

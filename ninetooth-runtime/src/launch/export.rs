@@ -1,5 +1,6 @@
 //! Ahead-of-time export: chooses and compiles the variants that `ninetooth_core::export` writes as C.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,7 +8,7 @@ use std::path::Path;
 
 use ninetooth_core::export::{self, Files};
 use ninetooth_core::passes::IndexWidth;
-use ninetooth_core::space::{Binding, Point, Space};
+use ninetooth_core::space::{Binding, Machine, Point, Space};
 use ninetooth_core::{Arch, Compiled, ErrorKind, Result, commas, ensure, error};
 
 use super::Inspected;
@@ -20,8 +21,14 @@ use crate::{Cache, Device, Tuned};
 pub struct Export {
     name: String,
     targets: Vec<Arch>,
-    tuned: Vec<Tuned>,
-    variants: Vec<export::Variant>,
+    configs: Vec<Tuned>,
+    samples: Vec<Sample>,
+}
+
+struct Sample {
+    arch: Arch,
+    machine: Machine,
+    launch: Inspected,
 }
 
 /// The files of an [`Export`]: `NAME.h`, `NAME.c`, which holds all the code, and each PTX module.
@@ -35,110 +42,105 @@ impl Export {
         ensure!(!targets.is_empty(), Argument, "an export needs a target, such as sm_90a");
         let targets =
             targets.iter().map(|target| target.as_ref().parse()).collect::<Result<_>>()?;
-        let tuned = Cache::from_env()?.configs().unwrap_or_default();
-        Ok(Export { name: name.to_owned(), targets, tuned, variants: Vec::new() })
+        let configs = Cache::from_env()?.configs().unwrap_or_default();
+        Ok(Export { name: name.to_owned(), targets, configs, samples: Vec::new() })
     }
 
-    /// Takes the tuned configs of later samples from these, such as another cache's, or none.
+    /// Takes the tuned configs from these, such as another cache's, or none.
     #[must_use]
-    pub fn tuned(self, tuned: Vec<Tuned>) -> Export {
-        Export { tuned, ..self }
+    pub fn configs(self, configs: Vec<Tuned>) -> Export {
+        Export { configs, ..self }
     }
 
     /// Adds variants for calls like one launch, which `launch` makes on tensors of the
     /// [offline](Device::offline) device that it is given: one for its facts and sizes, and one for any.
     pub fn sample(mut self, mut launch: impl FnMut(&Device) -> Result<()>) -> Result<Export> {
-        for arch in self.targets.clone() {
+        for &arch in &self.targets {
             let device = Device::offline(&arch.to_string())?;
             let launches = Mode::Inspect.during(&device, || launch(&device))?.inspected;
-            let [launch] = &launches[..] else {
+            let [launch] = <[_; 1]>::try_from(launches).map_err(|launches| {
                 let names: Vec<_> =
                     launches.iter().map(|launch| &launch.variant.trace.name).collect();
-                return Err(error!(
-                    Argument,
-                    "a sample must launch one kernel, with outputs that are not empty, and this launches [{}]",
-                    commas(names)
-                ));
-            };
-            let general = Binding {
-                facts: launch.binding.general(&launch.variant.trace),
-                ..launch.binding.clone()
-            };
-            self.add(&device, arch, launch, &launch.binding, false)?;
-            self.add(&device, arch, launch, &general, true)?;
+                error!(Argument, "a sample must launch one kernel, with outputs that are not empty, and this launches [{}]",
+                    commas(names)) })?;
+            self.samples.push(Sample { arch, machine: device.0.machine()?, launch });
         }
         Ok(self)
     }
 
-    fn add(
-        &mut self,
-        device: &Device,
-        arch: Arch,
-        launch: &Inspected,
+    /// Writes the C. All samples must have the same parameters, element types and ranks.
+    pub fn finish(mut self) -> Result<Exported> {
+        ensure!(!self.samples.is_empty(), Argument, "an export needs a sample");
+        self.configs.sort_by(|a, b| a.device.cmp(&b.device));
+        // Samples that share a variant get the config of the largest.
+        self.samples.sort_by_cached_key(|Sample { launch, .. }| {
+            Reverse((launch.binding.scale(&launch.variant.trace), launch.binding.values.clone()))
+        });
+        let mut variants = Vec::new();
+        for sample in &self.samples {
+            let own = &sample.launch.binding;
+            let general =
+                Binding { facts: own.general(&sample.launch.variant.trace), ..own.clone() };
+            for (binding, general) in [(own, false), (&general, true)] {
+                let variant = sample.variant(binding, general, &self.configs, &variants)?;
+                variants.extend(variant);
+            }
+        }
+        export::files(&self.name, variants).map(Exported)
+    }
+}
+
+impl Sample {
+    /// `None` if one of those that are known serves.
+    fn variant(
+        &self,
         binding: &Binding,
         general: bool,
-    ) -> Result<()> {
-        let (trace, machine) = (&launch.variant.trace, device.0.machine()?);
-        let space = Space::new(trace, binding, machine, &launch.pinned)?;
-        let serves = |known: &export::Variant| {
-            let own = &known.compiled;
-            (own.arch, own.trace.hash, &own.binding.facts, known.general)
-                == (arch, trace.hash, &binding.facts, general)
-                && (general || own.binding.buckets(trace) == binding.buckets(trace))
-                && space.contains(&own.point)
-        };
-        if self.variants.iter().any(serves) {
-            return Ok(());
+        configs: &[Tuned],
+        known: &[export::Variant],
+    ) -> Result<Option<export::Variant>> {
+        let Sample { arch, machine, launch } = self;
+        let trace = &launch.variant.trace;
+        let space = Space::new(trace, binding, *machine, &launch.pinned)?;
+        let serves =
+            |export::Variant { compiled: own, general: is_general, .. }: &export::Variant| {
+                (own.arch, own.trace.hash, &own.binding.facts, *is_general)
+                    == (*arch, trace.hash, &binding.facts, general)
+                    && (general || own.binding.buckets(trace) == binding.buckets(trace))
+                    && space.contains(&own.point)
+            };
+        if known.iter().any(serves) {
+            return Ok(None);
         }
-        let mut timed: Vec<_> = self
-            .tuned
-            .iter()
-            .filter(|tuned| {
-                let model = tuned.device.split(", driver").next().unwrap_or_default();
-                model.ends_with(&format!(", {arch}"))
-                    && tuned.problem == problem(trace, binding, &launch.pinned, model).to_string()
-            })
-            .collect();
-        timed.sort_by_key(|tuned| &tuned.device);
-        let timed = timed
-            .iter()
-            .filter_map(|tuned| Point::of(&tuned.config, trace))
-            .filter(|point| space.contains(point));
-        let guessed = match general {
-            true => space.ranked()?.into_iter().map(|ranked| ranked.point).collect(),
-            false => vec![launch.variant.point.clone()],
+        let applies = |tuned: &&Tuned| {
+            let model = tuned.device.split(", driver").next().unwrap_or_default();
+            model.ends_with(&format!(", {arch}"))
+                && tuned.problem == problem(trace, binding, &launch.pinned, model).to_string()
         };
-        let mut refusal = error!(Config, "the kernel has no config");
-        for (point, tuned) in
-            timed.map(|point| (point, true)).chain(guessed.into_iter().map(|point| (point, false)))
-        {
-            match Compiled::new(
-                trace,
-                binding,
-                &point,
-                (arch, machine.shared_limit),
-                general.then_some(IndexWidth::Wide),
-            ) {
+        let timed =
+            configs.iter().filter(applies).filter_map(|tuned| Point::of(&tuned.config, trace));
+        let timed = timed.filter(|point| space.contains(point)).map(|point| (point, true));
+        let guessed = match general {
+            true => space.ranked()?.into_iter().map(|ranked| (ranked.point, false)).collect(),
+            false => vec![(launch.variant.point.clone(), false)],
+        };
+        let (width, mut refusal) =
+            (general.then_some(IndexWidth::Wide), error!(Config, "the kernel has no config"));
+        for (point, tuned) in timed.chain(guessed) {
+            match Compiled::new(trace, binding, &point, (*arch, machine.shared_limit), width) {
                 Ok(compiled) => {
-                    self.variants.push(export::Variant {
+                    return Ok(Some(export::Variant {
                         compiled,
                         general,
                         tuned,
                         scalars: launch.words.clone(),
-                    });
-                    return Ok(());
+                    }));
                 }
                 Err(error) if error.kind() == ErrorKind::Config => refusal = error,
                 Err(error) => return Err(error),
             }
         }
         Err(refusal)
-    }
-
-    /// Writes the C. All samples must have the same parameters, element types and ranks.
-    pub fn finish(self) -> Result<Exported> {
-        ensure!(!self.variants.is_empty(), Argument, "an export needs a sample");
-        export::files(&self.name, self.variants).map(Exported)
     }
 }
 

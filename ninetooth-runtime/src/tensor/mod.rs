@@ -1,24 +1,20 @@
-//! Tensors on the host side: making them, and reading them back.
+//! Tensors on the host side: strided views of a device's memory.
 
 mod overlap;
 mod storage;
+mod values;
 mod views;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use ninetooth_core::element::{DType, Element, Float};
-use ninetooth_core::{Result, ensure, error, limits};
-use rand::rngs::SmallRng;
-use rand::{RngExt, SeedableRng};
-use rand_distr::StandardNormal;
-use rayon::prelude::*;
+use ninetooth_core::element::{DType, Element};
+use ninetooth_core::{Result, ensure, limits};
 
 pub use storage::{Orphan, Owner, Storage};
 
 use crate::Device;
-use crate::mode::Mode;
 
 /// A strided view of a device's memory.
 ///
@@ -105,26 +101,6 @@ fn packed_strides(shape: &[usize]) -> Vec<usize> {
     (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect()
 }
 
-/// A zeroed buffer on the host, or an error where `vec!` would abort.
-fn host_buffer<T: Clone>(length: usize, zero: T) -> Result<Vec<T>> {
-    let mut buffer = Vec::new();
-    buffer
-        .try_reserve_exact(length)
-        .map_err(|_| error!(OutOfMemory, "the host has no room for {length} values"))?;
-    buffer.resize(length, zero);
-    Ok(buffer)
-}
-
-fn encode<T: Element>(value: T, bytes: &mut [u8]) {
-    bytes.copy_from_slice(&value.to_raw().to_le_bytes()[..T::DTYPE.size()]);
-}
-
-fn decode<T: Element>(bytes: &[u8], index: usize) -> T {
-    let (mut raw, size) = ([0; 8], T::DTYPE.size());
-    raw[..size].copy_from_slice(&bytes[index * size..][..size]);
-    T::from_raw(u64::from_le_bytes(raw))
-}
-
 impl<T: Element> Tensor<T> {
     fn allocate(device: &Device, shape: &[usize], zeroed: bool) -> Result<Self> {
         Tensor::over(Storage::new(device, count(shape)? * T::DTYPE.size(), zeroed)?, shape)
@@ -180,81 +156,6 @@ impl<T: Element> Tensor<T> {
         Tensor::allocate(device, shape.as_ref(), true)
     }
 
-    /// A row-major tensor of these values.
-    pub fn from_slice(device: &Device, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Self> {
-        let (shape, given) = (shape.as_ref(), values.len());
-        let needed = count(shape)?;
-        ensure!(
-            needed == given,
-            Shape,
-            "the shape {shape:?} needs {needed} values, and has {given}"
-        );
-        Tensor::filled(device, shape, |bytes| {
-            bytes
-                .chunks_exact_mut(T::DTYPE.size())
-                .zip(values)
-                .for_each(|(bytes, &value)| encode(value, bytes));
-        })
-    }
-
-    fn filled(device: &Device, shape: &[usize], fill: impl FnOnce(&mut [u8])) -> Result<Self> {
-        let tensor = Tensor::empty(device, shape)?;
-        if !tensor.is_empty() {
-            let mut bytes = host_buffer(tensor.raw.span_bytes(), 0)?;
-            fill(&mut bytes);
-            let access = [(&*tensor.raw.storage, true)].into_iter();
-            device
-                .running_lane()
-                .submit(access, |queue| queue.upload(tensor.raw.address(), &bytes))?;
-        }
-        Ok(tensor)
-    }
-
-    /// The values in row-major order, after the work that writes them.
-    pub fn to_vec(&self) -> Result<Vec<T>> {
-        ensure!(
-            Mode::of(self.device()) == Mode::Run,
-            Argument,
-            "a tensor cannot be read while recording or planning"
-        );
-        let mut values = host_buffer(self.len(), T::from_raw(0))?;
-        if !self.is_empty() {
-            self.read_into(&mut values)?;
-        }
-        Ok(values)
-    }
-
-    fn read_into(&self, values: &mut [T]) -> Result<()> {
-        /// A view that reaches over more elements than this is read in parts, if it has any.
-        const PART: usize = 1 << 22;
-        let RawTensor { shape, strides, .. } = &self.raw;
-        let outer = shape.iter().position(|&size| size > 1).filter(|_| self.raw.span() > PART);
-        if let Some(axis) = outer.filter(|&axis| 2 * strides[axis] * shape[axis] > self.raw.span())
-        {
-            let (half, dim) = (shape[axis] / 2, axis as isize);
-            let (first, second) = values.split_at_mut(values.len() / shape[axis] * half);
-            let (front, back) = self.split_at(dim, half)?;
-            return front.read_into(first).and(back.read_into(second));
-        }
-        let mut bytes = host_buffer(self.raw.span_bytes(), 0)?;
-        let access = [(&*self.raw.storage, false)].into_iter();
-        self.device()
-            .lane()
-            .submit(access, |queue| queue.download(self.raw.address(), &mut bytes))?;
-        let (width, step) = (*shape.last().unwrap_or(&1), *strides.last().unwrap_or(&1));
-        for (mut rest, row) in values.chunks_mut(width).enumerate() {
-            let mut start = 0;
-            for (size, stride) in shape.iter().zip(strides).rev().skip(1) {
-                start += rest % size * stride;
-                rest /= size;
-            }
-            row.iter_mut()
-                .enumerate()
-                .for_each(|(column, value)| *value = decode(&bytes, start + column * step));
-        }
-        Ok(())
-    }
-
     /// Where it lives.
     pub fn device(&self) -> &Device {
         &self.raw.storage.device
@@ -284,22 +185,6 @@ impl<T: Element> Tensor<T> {
     /// Whether it has no elements.
     pub fn is_empty(&self) -> bool {
         self.raw.is_empty()
-    }
-}
-
-impl<T: Float> Tensor<T> {
-    /// A row-major tensor of standard normal values, the same for one seed on every device.
-    pub fn randn(device: &Device, shape: impl AsRef<[usize]>, seed: u64) -> Result<Self> {
-        const CHUNK: usize = 1 << 16;
-        let (size, first) = (T::DTYPE.size(), SmallRng::seed_from_u64(seed).random::<u64>());
-        Tensor::filled(device, shape.as_ref(), |bytes| {
-            bytes.par_chunks_mut(CHUNK).enumerate().for_each(|(index, chunk)| {
-                let mut generator = SmallRng::seed_from_u64(first.wrapping_add(index as u64));
-                for bytes in chunk.chunks_exact_mut(size) {
-                    encode(T::from_f64(generator.sample(StandardNormal)), bytes);
-                }
-            });
-        })
     }
 }
 

@@ -1,0 +1,131 @@
+//! Values from the host into a tensor, and back.
+
+use ninetooth_core::element::{Element, Float};
+use ninetooth_core::{Result, ensure, error};
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use rand_distr::StandardNormal;
+use rayon::prelude::*;
+
+use super::{RawTensor, Tensor, count};
+use crate::Device;
+use crate::mode::Mode;
+
+impl<T: Element> Tensor<T> {
+    /// A row-major tensor of these values.
+    pub fn from_slice(device: &Device, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Self> {
+        ensure_count(shape.as_ref(), values)?;
+        let mut tensor = Tensor::empty(device, shape)?;
+        tensor.copy_from_slice(values).map(|()| tensor)
+    }
+
+    /// Replaces the values of a row-major tensor, such as the input of a [`Graph`](crate::Graph). It comes after
+    /// the work that uses the old ones, and happens at once even while recording or planning.
+    pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
+        ensure_count(self.shape(), values)?;
+        self.reshape([values.len()])?.fill(|bytes| {
+            let places = bytes.chunks_exact_mut(T::DTYPE.size());
+            places.zip(values).for_each(|(bytes, &value)| encode(value, bytes));
+        })
+    }
+
+    /// It is row-major.
+    fn fill(&self, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        let mut bytes = host_buffer(self.raw.span_bytes(), 0)?;
+        fill(&mut bytes);
+        let access = [(&*self.raw.storage, true)].into_iter();
+        self.device().running_lane().submit(access, |queue| queue.upload(self.address(), &bytes))
+    }
+
+    /// The values in row-major order, after the work that writes them.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        ensure!(
+            Mode::of(self.device()) == Mode::Run,
+            Argument,
+            "a tensor cannot be read while recording or planning"
+        );
+        let mut values = host_buffer(self.len(), T::from_raw(0))?;
+        if !self.is_empty() {
+            self.read_into(&mut values)?;
+        }
+        Ok(values)
+    }
+
+    fn read_into(&self, values: &mut [T]) -> Result<()> {
+        /// A view that reaches over more elements than this is read in parts, if it has any.
+        const PART: usize = 1 << 22;
+        let RawTensor { shape, strides, .. } = &self.raw;
+        let outer = shape.iter().position(|&size| size > 1).filter(|_| self.raw.span() > PART);
+        if let Some(axis) = outer.filter(|&axis| 2 * strides[axis] * shape[axis] > self.raw.span())
+        {
+            let (half, dim) = (shape[axis] / 2, axis as isize);
+            let (first, second) = values.split_at_mut(values.len() / shape[axis] * half);
+            let (front, back) = self.split_at(dim, half)?;
+            return front.read_into(first).and(back.read_into(second));
+        }
+        let mut bytes = host_buffer(self.raw.span_bytes(), 0)?;
+        let access = [(&*self.raw.storage, false)].into_iter();
+        self.device()
+            .lane()
+            .submit(access, |queue| queue.download(self.raw.address(), &mut bytes))?;
+        let (width, step) = (*shape.last().unwrap_or(&1), *strides.last().unwrap_or(&1));
+        for (mut rest, row) in values.chunks_mut(width).enumerate() {
+            let mut start = 0;
+            for (size, stride) in shape.iter().zip(strides).rev().skip(1) {
+                start += rest % size * stride;
+                rest /= size;
+            }
+            row.iter_mut()
+                .enumerate()
+                .for_each(|(column, value)| *value = decode(&bytes, start + column * step));
+        }
+        Ok(())
+    }
+}
+
+impl<T: Float> Tensor<T> {
+    /// A row-major tensor of standard normal values, the same for one seed on every device.
+    pub fn randn(device: &Device, shape: impl AsRef<[usize]>, seed: u64) -> Result<Self> {
+        const CHUNK: usize = 1 << 16;
+        let (size, first) = (T::DTYPE.size(), SmallRng::seed_from_u64(seed).random::<u64>());
+        let tensor = Tensor::empty(device, shape)?;
+        tensor.fill(|bytes| {
+            bytes.par_chunks_mut(CHUNK).enumerate().for_each(|(index, chunk)| {
+                let mut generator = SmallRng::seed_from_u64(first.wrapping_add(index as u64));
+                for bytes in chunk.chunks_exact_mut(size) {
+                    encode(T::from_f64(generator.sample(StandardNormal)), bytes);
+                }
+            });
+        })?;
+        Ok(tensor)
+    }
+}
+
+fn ensure_count<T>(shape: &[usize], values: &[T]) -> Result<()> {
+    let (needed, given) = (count(shape)?, values.len());
+    ensure!(needed == given, Shape, "the shape {shape:?} needs {needed} values, and has {given}");
+    Ok(())
+}
+
+/// A zeroed buffer on the host, or an error where `vec!` would abort.
+fn host_buffer<T: Clone>(length: usize, zero: T) -> Result<Vec<T>> {
+    let mut buffer = Vec::new();
+    buffer
+        .try_reserve_exact(length)
+        .map_err(|_| error!(OutOfMemory, "the host has no room for {length} values"))?;
+    buffer.resize(length, zero);
+    Ok(buffer)
+}
+
+fn encode<T: Element>(value: T, bytes: &mut [u8]) {
+    bytes.copy_from_slice(&value.to_raw().to_le_bytes()[..T::DTYPE.size()]);
+}
+
+fn decode<T: Element>(bytes: &[u8], index: usize) -> T {
+    let (mut raw, size) = ([0; 8], T::DTYPE.size());
+    raw[..size].copy_from_slice(&bytes[index * size..][..size]);
+    T::from_raw(u64::from_le_bytes(raw))
+}
