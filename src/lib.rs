@@ -64,5 +64,8 @@ pub mod __private {
 }
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/language.md")]
-struct LanguageManual;
+#[doc = include_str!("../docs/serving.md")]
+#[doc = include_str!("../docs/export.md")]
+struct Manual;
