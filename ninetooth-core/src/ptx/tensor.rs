@@ -100,7 +100,7 @@ pub fn transfer(transfer: Transfer, result: &str, sources: &[String]) -> String 
         PrefetchMap => format!("prefetch.tensormap [{a}]"),
         ProxyFence => "fence.proxy.async.shared::cta".into(),
         InBlock => format!("mapa.shared::cluster.u32 {result}, {a}, {b}"),
-        ClusterArrive => "barrier.cluster.arrive.relaxed".into(),
+        ClusterArrive => "barrier.cluster.arrive".into(),
         ClusterWait => "barrier.cluster.wait".into(),
         TakeRegisters(count) => format!("setmaxnreg.inc.sync.aligned.u32 {count}"),
         YieldRegisters(count) => format!("setmaxnreg.dec.sync.aligned.u32 {count}"),

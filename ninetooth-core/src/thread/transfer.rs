@@ -46,6 +46,7 @@ pub enum Transfer {
     ProxyFence,
     /// An address of shared memory, in the block of the cluster that has this rank.
     InBlock,
+    /// It releases, so the thread's arrivals in other blocks have landed before any of them ends.
     ClusterArrive,
     ClusterWait,
     /// `setmaxnreg`, for a warpgroup.
