@@ -224,6 +224,24 @@ fn work_grows_with_the_logarithm_of_the_token_count() -> Result<()> {
 }
 
 #[test]
+fn the_models_choice_is_shared_by_a_class_of_sizes_in_any_order() -> Result<()> {
+    let config = |device: &Device, rows: usize| {
+        let empty = |rows| Tensor::<f16>::empty(device, [1, rows, 1024]);
+        ops::Bmm::call(&empty(rows)?, &empty(1024)?, &mut empty(rows)?).config()
+    };
+    let (rising, falling) = (Device::offline("sm_90a")?, Device::offline("sm_90a")?);
+    let last = config(&falling, 2560)?;
+    for rows in [2049, 2112, 2113, 2559] {
+        assert_eq!(
+            (&config(&rising, rows)?, &config(&falling, rows)?),
+            (&last, &last),
+            "{rows} rows"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn eight_threads_make_one_cold_call() {
     let folder = tempdir().unwrap();
     let device = open(folder.path(), Tune::On);

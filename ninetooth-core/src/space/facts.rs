@@ -1,5 +1,6 @@
 //! What code may assume of a launch. Launches with equal facts share their code.
 
+use crate::arrange::Requirement;
 use crate::passes::{evaluate, size_class};
 use crate::symbolic::{Expr, Var};
 use crate::trace::{Argument, Source, Trace};
@@ -37,19 +38,22 @@ impl Binding {
     /// Fails if shapes disagree, or a requirement that needs no block size does not hold.
     pub fn new(trace: &Trace, arguments: &[Argument<'_>]) -> Result<Binding> {
         let values = trace.signature.bind(arguments)?;
-        for requirement in trace.requirements.iter().filter(|r| !super::names_meta(&r.holds)) {
-            if evaluate(&requirement.holds, &values) < 0 {
-                let message = requirement.message(&|expr| match super::names_meta(expr) {
-                    true => trace.show(expr),
-                    false => evaluate(expr, &values).to_string(),
-                });
-                return Err(requirement
-                    .site
-                    .into_iter()
-                    .fold(error!(Shape, "{message}"), Error::at));
-            }
+        if let Some(requirement) = unmet(trace, &values) {
+            let message = requirement.message(&|expr| match super::names_meta(expr) {
+                true => trace.show(expr),
+                false => evaluate(expr, &values).to_string(),
+            });
+            return Err(requirement.site.into_iter().fold(error!(Shape, "{message}"), Error::at));
         }
         Ok(Binding { facts: Facts::new(trace, arguments, &values), values })
+    }
+
+    /// The launch with these facts whose every value is the last of its class, if the kernel takes it.
+    pub fn rounded(&self, trace: &Trace) -> Option<Binding> {
+        let classes: Vec<_> = self.values.iter().map(|&value| size_class(value)).collect();
+        let (reduced, exprs) = (self.facts.reduce(&classes), self.facts.substitutions(trace));
+        let values: Vec<_> = exprs.iter().map(|expr| evaluate(expr, &reduced)).collect();
+        unmet(trace, &values).is_none().then(|| Binding { values, facts: self.facts.clone() })
     }
 
     /// For each size, the power of two above it. Launches with equal facts and buckets share a
@@ -153,6 +157,12 @@ impl Facts {
         }
         exprs
     }
+}
+
+/// The first requirement that needs no block size, and does not hold.
+fn unmet<'a>(trace: &'a Trace, values: &[i64]) -> Option<&'a Requirement> {
+    let mut requirements = trace.requirements.iter();
+    requirements.find(|own| !super::names_meta(&own.holds) && evaluate(&own.holds, values) < 0)
 }
 
 /// A dimension of size 1 is never stepped along, so it counts as packed whatever its stride.

@@ -48,7 +48,7 @@ impl<'a, 'call> Tuner<'a, 'call> {
     pub fn choose(&self) -> Result<Prepared> {
         let inner = &self.device.0;
         if inner.settings.tune == Tune::Off {
-            return self.favourite(Demand::Fitting);
+            return self.prepare_if_fit(self.guess(), Demand::Fitting);
         }
         let (key, choices) = (self.key(), &inner.memos.choices);
         let known = || {
@@ -70,8 +70,24 @@ impl<'a, 'call> Tuner<'a, 'call> {
                 }
             }
         };
-        // The config was chosen for other sizes of this bucket, or by another version of the compiler.
-        match self.space.contains(&point).then(|| self.prepare(&point, demand)) {
+        self.prepare_if_fit(Some(point), demand)
+    }
+
+    /// The model's first choice for sizes rounded up to their classes. Ranking takes as long as thousands
+    /// of launches, so it is shared, and in a way that does not depend on which size came first.
+    fn guess(&self) -> Option<Point> {
+        let (rounded, choices) = (self.binding.rounded(self.trace)?, &self.device.0.memos.choices);
+        let key = Hash::of(&[self.problem().to_string(), format!("{:?}", rounded.values)]);
+        choices.get(&key).or_else(|| {
+            let ranked = self.with(&rounded).ok()?.space.ranked().ok()?;
+            Some(choices.insert(key, ranked.into_iter().next()?.point))
+        })
+    }
+
+    /// The config was chosen for other sizes, or by another version of the compiler.
+    fn prepare_if_fit(&self, point: Option<Point>, demand: Demand) -> Result<Prepared> {
+        let fit = point.filter(|point| self.space.contains(point));
+        match fit.map(|point| self.prepare(&point, demand)) {
             Some(Err(error)) if error.kind() != ErrorKind::Config => Err(error),
             Some(Ok(prepared)) => Ok(prepared),
             _ => self.favourite(Demand::Fitting),
