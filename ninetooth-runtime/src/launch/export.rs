@@ -59,10 +59,13 @@ impl Export {
             let device = Device::offline(&arch.to_string())?;
             let launches = Mode::Inspect.during(&device, || launch(&device))?.inspected;
             let [launch] = <[_; 1]>::try_from(launches).map_err(|launches| {
-                let names: Vec<_> =
-                    launches.iter().map(|launch| &launch.variant.trace.name).collect();
-                error!(Argument, "a sample must launch one kernel, with outputs that are not empty, and this launches [{}]",
-                    commas(names)) })?;
+                let names = commas(launches.iter().map(|launch| &launch.variant.trace.name));
+                error!(
+                    Argument,
+                    "a sample must launch one kernel, with outputs that are not empty, \
+                     and this launches [{names}]"
+                )
+            })?;
             self.samples.push(Sample { arch, machine: device.0.machine()?, launch });
         }
         Ok(self)
