@@ -6,13 +6,13 @@ use crate::passes::IndexWidth;
 use crate::space::{Binding, Census, Space};
 use crate::symbolic::Var;
 use crate::trace::{Source, Trace};
-use crate::{Compiled, Result, commas};
+use crate::{Compiled, commas};
 
 /// What the driver's compiler made of a stage: its registers, and whether it spills.
 pub type Allocation = Option<(usize, bool)>;
 
-/// The sizes of a launch, its space, and what cut that.
-pub fn space(trace: &Trace, binding: &Binding, space: &Space<'_>) -> Result<String> {
+/// The sizes of a launch, its space, what cut that, and how many configs were `ranked`.
+pub fn space(trace: &Trace, binding: &Binding, space: &Space<'_>, ranked: usize) -> String {
     let symbols = trace.signature.symbols.iter().zip(&binding.values);
     let sizes = symbols
         .filter(|(symbol, _)| matches!(symbol.source, Source::Size { .. } | Source::Parameter(_)));
@@ -36,11 +36,9 @@ pub fn space(trace: &Trace, binding: &Binding, space: &Space<'_>) -> Result<Stri
         text += &format!("  {count:digits$} cut by {inequality}\n");
     }
     let rest = if complete { "" } else { " where counting stopped" };
-    let ranked = space.ranked()?.len();
-    Ok(text
-        + &format!(
-            "  {left:digits$} left{rest}; the cost model ranks {ranked} that differ and are worth a try\n"
-        ))
+    text + &format!(
+        "  {left:digits$} left{rest}; the cost model ranks {ranked} that differ and are worth a try\n"
+    )
 }
 
 /// Each `apply` of the code.

@@ -1,8 +1,7 @@
 //! The C function that a caller sees: its declaration, its manual and its definition.
 
 use super::Variant;
-use crate::element::arithmetic::fold;
-use crate::element::{DType, Operator};
+use crate::element::DType;
 use crate::passes::evaluate;
 use crate::space::Fact;
 use crate::trace::{ArgumentSymbol, Source};
@@ -56,8 +55,7 @@ impl Interface {
             }
         }
         for (position, name, dtype) in &trace.signature.scalars {
-            let value = fold(Operator::Convert(DType::F64), *dtype, &[scalars[*position]])
-                .map_or(0.0, f64::from_bits);
+            let value = dtype.decode(scalars[*position]);
             let value =
                 if *dtype == DType::F32 { (value as f32).to_string() } else { value.to_string() };
             let bits = if dtype.is_float() && dtype.size() < 4 { "the bits of " } else { "" };

@@ -4,8 +4,8 @@
 
 use super::arithmetic::Body;
 use crate::compiled::CompiledStage;
-use crate::passes::IndexWidth;
-use crate::space::Fact;
+use crate::passes::{IndexWidth, Storage};
+use crate::space::{Fact, names_meta};
 use crate::symbolic::{Expr, Var};
 use crate::thread::{Parameter, ParameterSource};
 use crate::trace::Source;
@@ -98,11 +98,8 @@ impl Planner<'_> {
                 _ => None,
             })
         };
-        let (own, common): (Vec<_>, Vec<_>) = trace
-            .requirements
-            .iter()
-            .map(|own| &own.holds)
-            .partition(|holds| holds.mentions(|var| matches!(var, Var::Meta(_))));
+        let (own, common): (Vec<_>, Vec<_>) =
+            trace.requirements.iter().map(|own| &own.holds).partition(|holds| names_meta(holds));
         for holds in common {
             let value = self.body.value(holds);
             self.refuse(format!("{value} < 0"), "BAD_SHAPES");
@@ -166,7 +163,8 @@ impl Planner<'_> {
             }
             places.push(format!("plan->scratch + {end}"));
             let bytes = storage.shape.iter().product::<Expr>() * storage.dtype.size() as i64;
-            let bytes = self.body.value(&(bytes.ceil_div(256) * 256));
+            let unit = Storage::SCRATCH_ALIGNMENT as i64;
+            let bytes = self.body.value(&(bytes.ceil_div(unit) * unit));
             end = self.body.call("plus", &end, &bytes);
         }
         self.body.line(format!("plan->scratch_bytes = {end};"));

@@ -45,6 +45,17 @@ pub struct Storage {
     pub alignment: usize,
 }
 
+impl Storage {
+    /// Scratch tensors share one allocation, in which each starts at a multiple of this many bytes.
+    pub const SCRATCH_ALIGNMENT: usize = 256;
+
+    /// Of its elements, for the cost models.
+    pub fn bytes(&self, arguments: &[i64]) -> f64 {
+        let sizes = self.shape.iter().map(|size| evaluate(size, arguments) as f64);
+        sizes.product::<f64>() * self.dtype.size() as f64
+    }
+}
+
 /// The integers that index arithmetic is done in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum IndexWidth {

@@ -31,8 +31,7 @@ impl Order {
         };
         let common_bytes = |axis: usize, boxed: bool| -> usize {
             let tiles = rings.iter().filter(|ring| ring.looped).flat_map(|ring| &ring.tiles);
-            let tiles =
-                tiles.filter(|tile| !boxed || tile.boxes.is_some() && tile.panels.rows() % 16 == 0);
+            let tiles = tiles.filter(|tile| !boxed || tile.halves());
             tiles.filter(|tile| is_common(tile.value, axis)).map(|tile| tile.panels.bytes).sum()
         };
         let band = rank.checked_sub(2).and_then(|rows| {
@@ -54,8 +53,8 @@ impl Order {
             .filter(|&axis| repeatable && in_step(axis) && common_bytes(axis, true) > 0);
         let cluster_axis = axes.max_by_key(|&axis| common_bytes(axis, true));
         for tile in rings.iter_mut().filter(|ring| ring.looped).flat_map(|ring| &mut ring.tiles) {
-            let halves = tile.boxes.is_some() && tile.panels.rows() % 16 == 0;
-            tile.common = halves && cluster_axis.is_some_and(|axis| is_common(tile.value, axis));
+            tile.common =
+                tile.halves() && cluster_axis.is_some_and(|axis| is_common(tile.value, axis));
         }
         Order { cluster_axis, band }
     }

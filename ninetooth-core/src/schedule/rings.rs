@@ -33,6 +33,13 @@ pub struct Staged {
     pub in_registers: bool,
 }
 
+impl Staged {
+    /// Whether each block of a cluster could fetch half of it for both.
+    pub fn halves(&self) -> bool {
+        self.boxes.is_some() && self.panels.rows().is_multiple_of(16)
+    }
+}
+
 impl Ring<'_> {
     pub fn slot_bytes(&self) -> usize {
         self.tiles.iter().map(|tile| tile.panels.bytes).sum()

@@ -6,7 +6,7 @@
 use super::Machine;
 use super::runs::{for_each_run, inner_runs};
 use crate::Target;
-use crate::passes::{Program, evaluate};
+use crate::passes::Program;
 use crate::symbolic::{Expr, Var};
 use crate::tile::{Access, Op, Statement, TileType};
 
@@ -85,9 +85,7 @@ impl Model {
             );
         }
         for (storage, moved) in program.tensors.iter().zip(moved) {
-            let sizes = storage.shape.iter().map(|size| evaluate(size, arguments) as f64);
-            let (size, moved) =
-                (sizes.product::<f64>() * storage.dtype.size() as f64, moved * model.programs);
+            let (size, moved) = (storage.bytes(arguments), moved * model.programs);
             model.traffic +=
                 moved.min(size) + (moved - size).max(0.0) * if size < CACHED { 0.02 } else { 0.8 };
         }

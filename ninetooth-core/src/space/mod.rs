@@ -149,6 +149,6 @@ fn settings(target: Target, has_dot: bool) -> Vec<Vec<i64>> {
     vec![vec![1, 2, 4, 8, 16], (1..=stages).collect(), (1..=cluster).collect()]
 }
 
-fn names_meta(expr: &Expr) -> bool {
+pub(crate) fn names_meta(expr: &Expr) -> bool {
     expr.mentions(|var| matches!(var, Var::Meta(_)))
 }

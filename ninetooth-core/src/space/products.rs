@@ -100,16 +100,12 @@ impl<'a> Model<'a> {
                 }
             },
         );
-        let bytes = |storage: &crate::passes::Storage| {
-            storage.shape.iter().map(|size| evaluate(size, arguments) as f64).product::<f64>()
-                * storage.dtype.size() as f64
-        };
         model.traffic = program
             .tensors
             .iter()
             .zip(touched)
             .filter(|(_, touched)| *touched)
-            .map(|(own, _)| bytes(own))
+            .map(|(own, _)| own.bytes(arguments))
             .sum();
         model
     }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Class, Instruction, Matrix, Opcode, Operand, TensorMap, Transfer, Type};
+use super::{Class, Instruction, Matrix, Opcode, TensorMap, Transfer, Type};
 use crate::passes::evaluate;
 use crate::symbolic::Expr;
 
@@ -61,11 +61,7 @@ impl Kernel {
     pub fn live_registers(&self) -> usize {
         let (mut lives, mut labels) = (FxHashMap::default(), FxHashMap::default());
         for (place, instruction) in self.instructions.iter().enumerate() {
-            let read = instruction.sources.iter().filter_map(|source| match source {
-                Operand::Register(register) => Some(register),
-                Operand::Immediate(_) => None,
-            });
-            for &register in read.chain(&instruction.destinations) {
+            for register in instruction.reads().chain(instruction.destinations.iter().copied()) {
                 lives.entry(register).or_insert((place, place)).1 = place;
             }
             match instruction.opcode {

@@ -81,7 +81,7 @@ impl Cache {
     /// All [`configs`](Self::configs), as JSON text for [`import`](Self::import).
     pub fn export(&self) -> Result<String> {
         let configs: Vec<_> = self.configs()?.iter().map(Tuned::to_json).collect();
-        Ok(format!("{:#}\n", seal(BUNDLE, &configs.into())))
+        Ok(seal(BUNDLE, &configs.into()))
     }
 
     /// Adds the configs of a bundle, and counts them. They serve where nothing has been tuned here, under
@@ -113,7 +113,7 @@ impl Cache {
             self.write(
                 Kind::Imported,
                 &own.problem,
-                format!("{:#}\n", seal(&own.problem, &own.to_json())).as_bytes(),
+                seal(&own.problem, &own.to_json()).as_bytes(),
             )?;
         }
         Ok(configs.len())

@@ -103,7 +103,7 @@ impl Cache {
     }
 
     pub(crate) fn write_json(&self, kind: Kind, key: impl Display + Copy, content: &Value) {
-        self.write_or_warn(kind, key, format!("{:#}\n", seal(key, content)).as_bytes());
+        self.write_or_warn(kind, key, seal(key, content).as_bytes());
     }
 
     pub(crate) fn read_cubin(&self, key: Hash) -> Option<Vec<u8>> {
@@ -187,8 +187,10 @@ fn is_trusted(_: &Metadata) -> bool {
     true
 }
 
-fn seal(key: impl Display, content: &Value) -> Value {
-    json!({ "format": FORMAT, "checksum": checksum_of_json(key, content), "content": content })
+/// The text of an entry or a bundle.
+fn seal(key: impl Display, content: &Value) -> String {
+    let checksum = checksum_of_json(key, content);
+    format!("{:#}\n", json!({ "format": FORMAT, "checksum": checksum, "content": content }))
 }
 
 fn unseal(key: impl Display, mut sealed: Value) -> Option<Value> {

@@ -120,7 +120,7 @@ fn a_damaged_bundle_adds_nothing() {
     }
     let mut escaping: Value = serde_json::from_str(whole).unwrap();
     escaping["content"][0]["problem"] = "../outside".into();
-    assert!(cache.import(&seal("bundle", &escaping["content"]).to_string()).is_err());
+    assert!(cache.import(&seal("bundle", &escaping["content"])).is_err());
     let later = cache.import(&whole.replace("\"format\": 1", "\"format\": 2")).unwrap_err();
     assert!(later.to_string().contains("format 2"), "{later}");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);

@@ -65,8 +65,9 @@ impl Device {
         let (Variant { trace, facts, point, .. }, machine) = (&*launch.variant, self.0.machine()?);
         let space = Space::new(trace, &launch.binding, machine, &launch.pinned)?;
         let mut text = format!("{} on {self}\n{}", trace.name, launch.tensors);
-        text += &explain::space(trace, &launch.binding, &space)?;
-        let how = match space.ranked()?.iter().position(|ranked| ranked.point == *point) {
+        let ranked = space.ranked()?;
+        text += &explain::space(trace, &launch.binding, &space, ranked.len());
+        let how = match ranked.iter().position(|ranked| ranked.point == *point) {
             _ if self.0.settings.tune == Tune::Off => {
                 "the cost model's choice, not timed".to_owned()
             }

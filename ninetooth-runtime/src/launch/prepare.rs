@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ninetooth_core::passes::evaluate;
+use ninetooth_core::passes::{Storage, evaluate};
 use ninetooth_core::space::{Binding, Config, Space};
 use ninetooth_core::thread::ParameterSource;
 use ninetooth_core::trace::{self, Trace};
@@ -15,8 +15,6 @@ use super::variant::Variant;
 use crate::Device;
 use crate::backend::{Command, Queue, Stage};
 use crate::mode::Mode;
-
-const SCRATCH_ALIGNMENT: usize = 256;
 
 /// All of a launch that its signature decides.
 pub struct Prepared {
@@ -115,7 +113,7 @@ impl Prepared {
     ) -> Result<Prepared> {
         let (trace, mut scratch_bytes, mut places) = (&variant.trace, 0usize, Vec::new());
         for (info, storage) in trace.signature.tensors.iter().zip(&variant.programs[0].tensors) {
-            places.push(scratch_bytes.next_multiple_of(SCRATCH_ALIGNMENT));
+            places.push(scratch_bytes.next_multiple_of(Storage::SCRATCH_ALIGNMENT));
             if info.parameter.is_none() {
                 let sizes = storage.shape.iter().map(|size| evaluate(size, arguments));
                 let bytes = sizes.fold(info.dtype.size() as i64, i64::saturating_mul);
