@@ -4,29 +4,37 @@ use std::ffi::c_void;
 use std::sync::Mutex;
 use std::{mem, ptr};
 
+use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus};
 use ninetooth_core::Result;
 
-use super::{check, driver};
+use super::{check, checked, driver};
 use crate::lock;
 
 /// What graphs have let go of. The driver says so on a thread that may not call back into it.
 static RELEASED: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
 
-/// Lets this thread allocate and wait on other streams during a capture, which is otherwise refused.
-pub struct Relaxed(CUstreamCaptureMode);
+/// While it lives, this thread may allocate, free, load, unload and wait. Without it, each of those would
+/// spoil a capture that this thread has begun, or that any thread has in the global mode.
+#[must_use]
+pub struct Entered(CUstreamCaptureMode);
 
-impl Relaxed {
-    /// The driver must have been found.
-    pub fn enter() -> Relaxed {
+/// Makes a context this thread's, which is enough for a call that only adds work to a stream.
+pub fn bind(context: &CudaContext) -> Result<()> {
+    checked("entering the CUDA context", context.bind_to_thread())
+}
+
+impl Entered {
+    pub fn new(context: &CudaContext) -> Result<Entered> {
+        bind(context)?;
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a local.
         unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
-        Relaxed(mode)
+        Ok(Entered(mode))
     }
 }
 
-impl Drop for Relaxed {
+impl Drop for Entered {
     fn drop(&mut self) {
         // SAFETY: the pointer is to a mode.
         unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };

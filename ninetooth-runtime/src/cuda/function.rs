@@ -178,7 +178,7 @@ impl Executable for Function {
         let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         let mut attribute = sys::CUlaunchAttribute { id, pad: [0; 4], value };
         let config = CUlaunchConfig {
-            hStream: own::<Stream>(queue)?.enter()?,
+            hStream: own::<Stream>(queue)?.bind()?,
             attrs: &mut attribute,
             numAttrs: self.dependent_launch.into(),
             ..self.config(programs)

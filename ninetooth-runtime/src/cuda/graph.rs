@@ -29,7 +29,7 @@ impl Graph {
     /// Adds the nodes one by one. A stream capture would fail, and fail the application, whenever
     /// another thread synchronised the context.
     pub fn new(context: &Arc<Context>, commands: Vec<Command>) -> Result<Graph> {
-        context.enter()?;
+        let _entered = context.enter()?;
         let (mut graph, mut handle) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the graph is destroyed once, after the driver has made what it needs of it.
         unsafe {
@@ -96,11 +96,12 @@ impl Sequence for Graph {
     fn run(&self, queue: &dyn Queue) -> Result<()> {
         // SAFETY: the graph's modules are held here, and its memory by whoever holds this.
         check("replaying a graph", unsafe {
-            sys::cuGraphLaunch(lock(&self.handle).0, own::<Stream>(queue)?.enter()?)
+            sys::cuGraphLaunch(lock(&self.handle).0, own::<Stream>(queue)?.bind()?)
         })
     }
 
     fn time(&self, queue: &dyn Queue) -> Result<Duration> {
+        let _entered = self.context.enter()?;
         let event = || own::<Stream>(queue)?.event(CUevent_flags::CU_EVENT_DEFAULT);
         let (start, mut milliseconds) = (event()?, 0.0);
         let end = self.run(queue).and_then(|()| event())?;
@@ -115,7 +116,7 @@ impl Sequence for Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        if self.context.enter().is_ok() {
+        if let Ok(_entered) = self.context.enter() {
             // SAFETY: the driver frees a graph that is still running once it ends.
             unsafe { sys::cuGraphExecDestroy(lock(&self.handle).0) };
         }

@@ -7,7 +7,7 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool, CUstream};
 use ninetooth_core::Result;
 
-use super::{check, checked};
+use super::{Entered, check};
 
 /// Freed bytes that the pool keeps, so that outputs and scratch cost no call into the system.
 const KEPT: u64 = 1 << 30;
@@ -38,7 +38,7 @@ const _: () = assert!(size_of::<Properties>() == size_of::<sys::CUmemPoolProps>(
 
 impl Pool {
     pub fn new(context: &Arc<CudaContext>) -> Result<Pool> {
-        checked("entering the CUDA context", context.bind_to_thread())?;
+        let _entered = Entered::new(context)?;
         let mut pool = Pool { context: context.clone(), handle: ptr::null_mut() };
         if context.has_async_alloc() {
             let properties = Properties {
@@ -95,7 +95,9 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        if !self.handle.is_null() && self.context.bind_to_thread().is_ok() {
+        if !self.handle.is_null()
+            && let Ok(_entered) = Entered::new(&self.context)
+        {
             // SAFETY: every storage holds its device, so none is left, and the driver waits for frees.
             unsafe { sys::cuMemPoolDestroy(self.handle) };
         }

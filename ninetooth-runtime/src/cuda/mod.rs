@@ -19,9 +19,9 @@ use cudarc::driver::{CudaContext, CudaStream};
 use ninetooth_core::{Arch, Result, Target, ensure};
 
 use crate::backend::{Backend, Build, Built, Command, Description, Queue, Sequence};
+use capture::Entered;
 use driver::{check, checked, driver};
 
-pub use capture::Relaxed;
 pub use raw::{RawArgument, RawKernel};
 
 pub struct Cuda {
@@ -41,9 +41,8 @@ pub struct Context {
 }
 
 impl Context {
-    /// Makes the context this thread's, as every call into the driver needs.
-    fn enter(&self) -> Result<()> {
-        checked("entering the CUDA context", self.handle.bind_to_thread())
+    fn enter(&self) -> Result<Entered> {
+        Entered::new(&self.handle)
     }
 }
 
@@ -148,6 +147,7 @@ impl Backend for Cuda {
     }
 
     fn free_memory(&self) -> Result<usize> {
+        let _entered = self.context.enter()?;
         checked("asking about memory", self.context.handle.mem_get_info()).map(|(free, _)| free)
     }
 

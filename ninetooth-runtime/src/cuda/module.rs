@@ -25,7 +25,7 @@ unsafe impl Sync for Module {}
 pub fn build(cuda: &Cuda, build: &Build<'_>) -> Result<Built> {
     let (kernels, ptx) = build.for_gpu(cuda.arch, cuda.description.shared_limit)?;
     let key = Hash::of(&[&ptx.text, &cuda.description.identity]);
-    cuda.context.enter()?;
+    let _entered = cuda.context.enter()?;
     let load = |image: &[u8]| -> Result<Vec<Function>> {
         let (module, entries) =
             (Module::load(&cuda.context, image)?, kernels.iter().zip(&ptx.entries));
@@ -120,7 +120,7 @@ fn link(mut text: Vec<u8>) -> Result<Vec<u8>> {
 impl Module {
     /// `image` is a whole cubin, or PTX that ends in a NUL.
     pub fn load(context: &Arc<Context>, image: &[u8]) -> Result<Arc<Module>> {
-        context.enter()?;
+        let _entered = context.enter()?;
         let mut handle = ptr::null_mut();
         // SAFETY: the driver reads no further than the image's own end.
         logged(|count, options, values| unsafe {
@@ -135,7 +135,7 @@ impl Module {
 impl Drop for Module {
     fn drop(&mut self) {
         // While a stream is captured there is no telling what still runs, so the code stays loaded.
-        if self.context.drain().is_ok() {
+        if let Ok(_entered) = self.context.drain() {
             // SAFETY: no function of it is left, and none is still running.
             unsafe { sys::cuModuleUnload(self.handle) };
         }

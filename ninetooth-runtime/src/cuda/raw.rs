@@ -69,6 +69,7 @@ impl RawKernel {
 
     fn load(device: &Device, image: &[u8], entry: &str) -> Result<RawKernel> {
         let cuda = gpu(device)?;
+        let _entered = cuda.context.enter()?;
         let function = Function::find(&Module::load(&cuda.context, image)?, entry)?;
         let most_shared = cuda.description.shared_limit.saturating_sub(function.static_shared);
         function.allow_shared(most_shared)?;

@@ -7,7 +7,7 @@ use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstream, CUstream_flag
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use ninetooth_core::{Result, ensure};
 
-use super::{Context, capture, check, checked};
+use super::{Context, Entered, capture, check, checked};
 use crate::backend::{Queue, own};
 use crate::lock;
 
@@ -31,7 +31,7 @@ unsafe impl Sync for Handle {}
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Stream> {
-        context.enter()?;
+        let _entered = context.enter()?;
         let (mut raw, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: the context is current, and the pointer is to a local.
         check("making a stream", unsafe { sys::cuStreamCreate(&mut raw, flags) })?;
@@ -39,7 +39,7 @@ impl Stream {
     }
 
     pub fn adopt(context: &Arc<Context>, stream: &Arc<CudaStream>) -> Result<Stream> {
-        context.enter()?;
+        let _entered = context.enter()?;
         Ok(Stream::listed(context, stream.cu_stream(), Some(stream.clone())))
     }
 
@@ -51,9 +51,14 @@ impl Stream {
         Stream { context: context.clone(), handle }
     }
 
-    /// Makes the context this thread's, and gives the stream.
-    pub fn enter(&self) -> Result<CUstream> {
-        self.context.enter().map(|()| self.handle.raw)
+    /// The stream, for a call that only adds work to it.
+    pub fn bind(&self) -> Result<CUstream> {
+        capture::bind(&self.context.handle).map(|()| self.handle.raw)
+    }
+
+    /// The stream, for any call.
+    fn enter(&self) -> Result<(CUstream, Entered)> {
+        Ok((self.handle.raw, self.context.enter()?))
     }
 
     /// An event that happens once the work so far has ended.
@@ -67,14 +72,13 @@ impl Stream {
 
 impl Context {
     /// Waits for the work on every stream that ninetooth has used.
-    pub fn drain(&self) -> Result<()> {
-        self.enter()?;
-        let streams = lock(&self.streams).clone();
-        streams.iter().try_for_each(|stream| stream.synchronize())
+    pub fn drain(&self) -> Result<Entered> {
+        let (entered, streams) = (self.enter()?, lock(&self.streams).clone());
+        streams.iter().try_for_each(|stream| stream.synchronize()).map(|()| entered)
     }
 }
 
-/// The context is current in all of these.
+/// The context has been entered in all of these.
 impl Handle {
     fn is_captured(&self) -> bool {
         self.adopted.is_some() && capture::is_active(self.raw)
@@ -104,7 +108,9 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if self.adopted.is_none() && self.context.bind_to_thread().is_ok() {
+        if self.adopted.is_none()
+            && let Ok(_entered) = Entered::new(&self.context)
+        {
             // SAFETY: it is ours, and the driver lets its work end.
             unsafe { sys::cuStreamDestroy_v2(self.raw) };
         }
@@ -114,7 +120,7 @@ impl Drop for Handle {
 impl Queue for Stream {
     fn allocate(&self, bytes: usize, zeroed: bool) -> Result<u64> {
         capture::drop_released();
-        let stream = self.enter()?;
+        let (stream, _entered) = self.enter()?;
         let address = self.context.pool.allocate(stream, bytes)?;
         if zeroed {
             // SAFETY: the bytes have just been allocated on this stream.
@@ -126,13 +132,13 @@ impl Queue for Stream {
 
     /// A failure here means that the context is lost, which the next call reports.
     fn free(&self, address: u64, _: usize) {
-        if let Ok(stream) = self.enter() {
+        if let Ok((stream, _entered)) = self.enter() {
             self.context.pool.free(stream, address);
         }
     }
 
     fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        let (source, stream) = (bytes.as_ptr().cast(), self.enter()?);
+        let (source, (stream, _entered)) = (bytes.as_ptr().cast(), self.enter()?);
         self.handle.ensure_running()?;
         // SAFETY: the caller owns the destination, and the source outlives the wait below.
         let status = unsafe { sys::cuMemcpyHtoDAsync_v2(address, source, bytes.len(), stream) };
@@ -140,7 +146,7 @@ impl Queue for Stream {
     }
 
     fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        let (target, stream) = (bytes.as_mut_ptr().cast(), self.enter()?);
+        let (target, (stream, _entered)) = (bytes.as_mut_ptr().cast(), self.enter()?);
         self.handle.ensure_running()?;
         // SAFETY: the caller owns the source, and the destination outlives the wait below.
         let status = unsafe { sys::cuMemcpyDtoHAsync_v2(target, address, bytes.len(), stream) };
@@ -150,17 +156,17 @@ impl Queue for Stream {
     fn copy(&self, destination: u64, source: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller owns both, and frees are ordered after this.
         check("copying on the GPU", unsafe {
-            sys::cuMemcpyDtoDAsync_v2(destination, source, bytes, self.enter()?)
+            sys::cuMemcpyDtoDAsync_v2(destination, source, bytes, self.bind()?)
         })
     }
 
     fn synchronize(&self) -> Result<()> {
         capture::drop_released();
-        self.context.enter().and_then(|()| self.handle.synchronize())
+        self.context.enter().and_then(|_entered| self.handle.synchronize())
     }
 
     fn follow(&self, other: &dyn Queue) -> Result<()> {
-        let (other, stream) = (own::<Stream>(other)?, self.enter()?);
+        let (other, (stream, _entered)) = (own::<Stream>(other)?, self.enter()?);
         // A capture cannot depend on work outside it.
         if self.handle.is_captured() {
             return other.handle.synchronize();
@@ -172,14 +178,14 @@ impl Queue for Stream {
     }
 
     fn is_idle(&self) -> bool {
-        self.enter().is_ok() && self.handle.is_idle()
+        self.enter().is_ok_and(|_entered| self.handle.is_idle())
     }
 
     fn is_captured(&self) -> bool {
-        self.handle.adopted.is_some() && self.enter().is_ok() && self.handle.is_captured()
+        self.handle.adopted.is_some() && self.bind().is_ok() && self.handle.is_captured()
     }
 
     fn give_to_capture(&self, kept: Box<dyn Send>) -> Result<()> {
-        capture::keep(self.enter()?, kept)
+        capture::keep(self.bind()?, kept)
     }
 }

@@ -14,7 +14,7 @@ pub use lane::Lane;
 pub use loan::{Memory, Scope};
 
 use crate::backend::own;
-use crate::cuda::{Cuda, Relaxed};
+use crate::cuda::Cuda;
 use crate::{Device, lock};
 
 thread_local! {
@@ -49,7 +49,6 @@ impl Stream {
     /// Runs `work`, with this thread's launches, copies and allocations on the device going to this
     /// stream. It does not wait for them. The [`Scope`] lends the caller's own memory to kernels.
     pub fn scope<'env, R>(&'env self, work: impl FnOnce(&Scope<'env>) -> Result<R>) -> Result<R> {
-        let _relaxed = self.adopted.as_ref().map(|_| Relaxed::enter());
         ENTERED.with_borrow_mut(|entered| entered.push(self.clone()));
         let (_leave, scope) = (Leave, Scope::new(self));
         let outcome = work(&scope);
