@@ -132,13 +132,13 @@ fn windowed(
 #[test]
 fn a_variation_is_right_under_configs_from_all_over_its_space() {
     on_each_device(|device| {
-        let n = if on_gpu() { 700 } else { 150 };
+        let n = if on_real_gpu() { 700 } else { 150 };
         let [q, k, v] = [1, 2, 3].map(|seed| Tensor::randn(device, [1, 1, n, 32], seed).unwrap());
         let expected =
             each_head([&q, &k, &v], |i, j, s| hide(j > i || j + 40 <= i, 5.0 * (s / 20.0).tanh()))?;
         let mut configs = some_configs(
             Windowed::call(&q, &k, &v, 40, &mut Tensor::zeros(device, [1, 1, n, 32])?),
-            cases(if on_gpu() { 40 } else { 5 }),
+            cases(if on_real_gpu() { 40 } else { 5 }),
         )?;
         configs
             .push(Config::new().with("bm", 128).with("bn", 64).with("warps", 8).with("stages", 2));

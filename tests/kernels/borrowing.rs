@@ -139,6 +139,7 @@ fn the_callers_capture_gets_the_models_config_and_keeps_its_tensors() -> Result<
     let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
     let (x, mut total) = (counting::<f32>(&device, &[100])?, Tensor::<f32>::zeros(&device, [])?);
     let adopted = device.adopt_stream(&stream)?;
+    let _alone = alone_in_context();
     stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
     adopted.scope(|_| ops::sum(&alloc::add(&x, &x)?, None, &mut total))?;
     let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
@@ -149,5 +150,31 @@ fn the_callers_capture_gets_the_models_config_and_keeps_its_tensors() -> Result<
     graph.launch().and_then(|()| stream.synchronize()).unwrap();
     drop(graph);
     assert_same(&alloc::neg(&total)?, [-9900.0]);
+    Ok(())
+}
+
+#[test]
+fn other_work_on_the_capturing_thread_does_not_spoil_the_capture() -> Result<()> {
+    if skipped_without_gpu() {
+        return Ok(());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let open = || builder().cache_dir(folder.path()).tune(Tune::On).max_configs(2).build();
+    let (device, stream) = (open()?, CudaContext::new(0).unwrap().new_stream().unwrap());
+    let (x, mut out) = (counting::<i32>(&device, &[4])?, Tensor::zeros(&device, [4])?);
+    let adopted = device.adopt_stream(&stream)?;
+    let _alone = alone_in_context();
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+    adopted.scope(|_| ops::add(&x, &x, &mut out))?;
+    // Outside the scope this tunes, allocates, waits and frees, and the second time it unloads too.
+    for device in [device.clone(), open()?] {
+        let (y, mut negated) = (counting::<i32>(&device, &[4])?, Tensor::zeros(&device, [4])?);
+        device.new_stream()?.scope(|_| device.record(|| ops::neg(&y, &mut negated))?.time())?;
+        assert_eq!(negated.to_vec()?, [0, -1, -2, -3]);
+    }
+    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    let graph = stream.end_capture(flags).unwrap().unwrap();
+    graph.launch().and_then(|()| stream.synchronize()).unwrap();
+    assert_eq!(out.to_vec()?, [0, 2, 4, 6]);
     Ok(())
 }

@@ -121,7 +121,7 @@ impl Loaded {
         self.device.synchronize().unwrap();
         let status = call(self.get(&self.symbol));
         if on_gpu() {
-            cudarc::driver::CudaContext::new(0).unwrap().synchronize().unwrap();
+            cudarc::driver::CudaContext::new(0).unwrap().default_stream().synchronize().unwrap();
             return (status, String::new());
         }
         // SAFETY: the notes end in a NUL.
@@ -302,13 +302,14 @@ fn a_config_that_the_gpu_tuned_is_exported() -> Result<()> {
         return Ok(());
     }
     let folder = tempfile::tempdir().unwrap();
-    let device = builder().arch("sm_80").cache_dir(folder.path()).tune(Tune::On).build()?;
-    activate(&device, [512, 4096])?;
+    let device =
+        builder().arch("sm_80").cache_dir(folder.path()).tune(Tune::On).max_configs(4).build()?;
+    activate(&device, [16, 64])?;
     let tuned = device.cache().configs()?;
     let expected = format!("{} (tuned)", tuned[0].config);
     let exported = Export::new("act", &["sm_80"])?
         .configs(tuned)
-        .sample(|device| activate(device, [500, 4096]))?
+        .sample(|device| activate(device, [15, 64]))?
         .finish()?;
     assert!(exported.files().any(|(_, text)| text.contains(&expected)));
     Ok(())

@@ -15,6 +15,7 @@ mod export;
 mod indirect;
 mod lanes;
 mod matmul;
+mod mocked;
 mod numbers;
 mod operators;
 mod plans;

@@ -15,7 +15,7 @@ fn linear<T: Element>(x: &Tensor<T>, weight: &Tensor<T>) -> Result<Vec<f64>> {
 #[test]
 fn mm_splits_and_realigns_by_itself() {
     on_each_device(|device| {
-        let large = if on_gpu() || device.is_cpu() { [257, 259, 301] } else { [2, 2, 2] };
+        let large = if on_real_gpu() || device.is_cpu() { [257, 259, 301] } else { [2, 2, 2] };
         for [m, n, k] in [[40, 24, 72], [1, 33, 5], [3, 40, 2100], [4, 4, 0], [0, 4, 4], large] {
             let (a, b) = (digits::<bf16>(device, &[m, k], 1)?, digits(device, &[k, n], 2)?);
             let expected = multiplied(&values(&a)?, &values(&b)?, [m, n, k]);
@@ -32,7 +32,7 @@ fn mm_splits_and_realigns_by_itself() {
 #[test]
 fn bmm_writes_every_batch() {
     on_each_device(|device| {
-        let many = if on_gpu() || device.is_cpu() { 65537 } else { 5 };
+        let many = if on_real_gpu() || device.is_cpu() { 65537 } else { 5 };
         for [batch, m, n, k] in [[3, 20, 24, 40], [many, 2, 2, 2]] {
             let (a, b) =
                 (digits::<f16>(device, &[batch, m, k], 1)?, digits(device, &[batch, k, n], 2)?);

@@ -44,8 +44,9 @@ impl<T: Float> Layer<T> {
 #[test]
 fn after_a_plan_no_count_in_its_range_compiles_or_tunes() -> Result<()> {
     let (devices, _folder) = fresh(Tune::On)?;
-    let (device, most) = (&devices[0], if on_gpu() { 8192 } else { cases(300) });
-    let layer = Layer::<bf16>::new(device, most, if on_gpu() { [1024, 2048] } else { [16, 16] })?;
+    let (device, most) = (&devices[0], if on_real_gpu() { 8192 } else { cases(300) });
+    let layer =
+        Layer::<bf16>::new(device, most, if on_real_gpu() { [1024, 2048] } else { [16, 16] })?;
     device.plan(1..=most).on_miss(Miss::Fail).prepare(|tokens| layer.run(tokens).map(drop))?;
     let planned = work(device);
     (1..=most).try_for_each(|tokens| layer.run(tokens).map(drop))?;

@@ -123,11 +123,11 @@ fn configs_from_all_over_the_space_agree() {
         let spread = |configs: Vec<Config>| {
             configs
                 .iter()
-                .step_by(configs.len().div_ceil(cases(if on_gpu() { 40 } else { 4 })))
+                .step_by(configs.len().div_ceil(cases(if on_real_gpu() { 40 } else { 4 })))
                 .cloned()
                 .collect()
         };
-        let size = if on_gpu() { [1000, 600, 520] } else { [72, 88, 104] };
+        let size = if on_real_gpu() { [1000, 600, 520] } else { [72, 88, 104] };
         check::<bf16, bf16>(device, size, [Rows; 3], spread)?;
         check::<f16, f32>(device, size.map(|size| size + 3), [Columns, Columns, Rows], spread)?;
         check::<f16, f16>(device, [67, 45, 99], [Askew; 3], spread)?;

@@ -6,28 +6,35 @@ use ninetooth::{ErrorKind, RawArgument, RawKernel, Result};
 
 use crate::support::*;
 
-/// `out[i] = x[i] + amount` for the thread's `y`, by way of the last of 64 KiB of shared memory.
+/// `out[i] = x[i] + amount`, by way of the last of 64 KiB of shared memory. It is spelled as ninetooth
+/// would spell it, so that the mock of the driver can read it.
 const PTX: &str = ".version 6.3
 .target sm_70
 .address_size 64
-.extern .shared .align 4 .b8 room[];
-.visible .entry shift(.param .u64 x, .param .s32 amount, .param .u64 out) {
-    .reg .b32 %r<5>;
-    .reg .b64 %a<3>;
-    ld.param.u64 %a0, [x];
-    ld.param.s32 %r0, [amount];
-    ld.param.u64 %a1, [out];
-    mov.u32 %r1, %tid.y;
-    mul.wide.u32 %a2, %r1, 4;
-    add.u64 %a0, %a0, %a2;
-    add.u64 %a1, %a1, %a2;
-    ld.global.s32 %r2, [%a0];
-    mov.u32 %r3, room;
-    mad.lo.u32 %r3, %r1, 4, %r3;
-    st.volatile.shared.s32 [%r3+65520], %r2;
-    ld.volatile.shared.s32 %r4, [%r3+65520];
-    add.s32 %r4, %r4, %r0;
-    st.global.s32 [%a1], %r4;
+.extern .shared .align 4 .b8 shared[];
+.visible .entry shift(
+    .param .u64 p0,
+    .param .s32 p1,
+    .param .u64 p2
+)
+.reqntid 32
+{
+    .reg .b32 %r<12>;
+    .reg .b64 %d<4>;
+    ld.param.u64 %d0, [p0];
+    ld.param.s32 %r4, [p1];
+    ld.param.u64 %d1, [p2];
+    mov.u32 %r5, %tid.x;
+    mad.wide.s32 %d2, %r5, 4, %d0;
+    mad.wide.s32 %d3, %r5, 4, %d1;
+    ld.global.b32 %r6, [%d2];
+    mov.u32 %r7, shared;
+    mad.lo.u32 %r8, %r5, 4, %r7;
+    st.shared.b32 [%r8+65408], %r6;
+    bar.sync 0;
+    ld.shared.b32 %r9, [%r8+65408];
+    add.s32 %r10, %r9, %r4;
+    st.global.b32 [%d3], %r10;
     ret;
 }
 ";
@@ -36,20 +43,20 @@ const SOURCE: &str = r#"extern "C" __global__ void shift(const int *x, int amoun
     out[threadIdx.y] = x[threadIdx.y] + amount;
 }"#;
 
-fn check(kernel: &RawKernel, device: &Device) -> Result<()> {
-    let (x, mut out) = (vector(device, &[1, 2, 3, 4])?, Tensor::<i32>::zeros(device, [4])?);
+fn check(kernel: &RawKernel, device: &Device, threads: [u32; 3]) -> Result<()> {
+    let (x, mut out) = (counting(device, &[32])?, Tensor::<i32>::zeros(device, [32])?);
     let mut launch = |x: &Tensor<i32>, shared_bytes| {
         let arguments =
             [RawArgument::input(x), RawArgument::scalar(10), RawArgument::output(&mut out)];
-        // SAFETY: these are its parameters, and four threads touch four elements.
-        unsafe { kernel.launch([1, 1, 1], [1, 4, 1], shared_bytes, &arguments) }
+        // SAFETY: these are its parameters, and each thread touches one element.
+        unsafe { kernel.launch([1, 1, 1], threads, shared_bytes, &arguments) }
     };
     assert_refused(launch(&x, 1 << 20), ErrorKind::Config, &["1048576 bytes"]);
     let graph = device.record(|| launch(&x, 1 << 16))?;
     device.new_stream()?.scope(|_| launch(&alloc::neg(&x)?, 1 << 16))?;
-    assert_eq!(out.to_vec()?, [9, 8, 7, 6]);
+    assert_eq!(out.to_vec()?, Vec::from_iter((0..32).map(|at| 10 - at)));
     graph.replay()?;
-    assert_eq!(out.to_vec()?, [11, 12, 13, 14]);
+    assert_eq!(out.to_vec()?, Vec::from_iter(10..42));
     Ok(())
 }
 
@@ -78,8 +85,8 @@ fn ptx_runs_on_streams_and_in_graphs() -> Result<()> {
         &["no entry", "other"],
     );
     let broken = RawKernel::from_ptx(&device, &PTX.replace("ret;", "rot;"), "shift");
-    assert_refused(broken, ErrorKind::Device, &["line 22", "rot"]);
-    check(&RawKernel::from_ptx(&device, PTX, "shift")?, &device)
+    assert_refused(broken, ErrorKind::Device, &["line 28", "rot"]);
+    check(&RawKernel::from_ptx(&device, PTX, "shift")?, &device, [32, 1, 1])
 }
 
 #[test]
@@ -94,5 +101,5 @@ fn cuda_c_runs_where_nvrtc_is_installed() -> Result<()> {
     ) {
         return Ok(());
     }
-    check(&kernel?, &hardware())
+    check(&kernel?, &hardware(), [1, 32, 1])
 }

@@ -66,7 +66,7 @@ fn each_launch_of_a_chain_sees_the_last_ones_output() -> Result<()> {
         });
     }
     let device = hardware();
-    for length in [100, 300_000] {
+    for length in [100, if on_gpu() && !on_real_gpu() { 1000 } else { 300_000 }] {
         let (mut a, mut b) = (counting(&device, &[length])?, Tensor::empty(&device, [length])?);
         let mut chain = || {
             (0..50).try_for_each(|_| reverse_and_add(&a, &mut b).and(reverse_and_add(&b, &mut a)))
@@ -114,6 +114,7 @@ fn graphs_and_tuning_survive_another_thread_synchronising_the_context() -> Resul
     let (folder, context) =
         (tempfile::tempdir().unwrap(), cudarc::driver::CudaContext::new(0).unwrap());
     let x = counting::<i32>(&builder().cache_dir(folder.path()).max_configs(4).build()?, &[50])?;
+    let _alone = alone_in_context();
     std::thread::scope(|scope| {
         let work = scope
             .spawn(|| (1..50).try_for_each(|length| alloc::neg(&x.slice(0, ..length)?).map(drop)));

@@ -11,7 +11,7 @@ const LENGTH: usize = 300;
 
 fn busy_stream(device: &Device) -> Result<Stream> {
     let stream = device.new_stream()?;
-    if on_gpu() {
+    if on_real_gpu() {
         let ballast = || alloc::neg(&Tensor::<f32>::zeros(device, [1 << 27])?).map(drop);
         stream.scope(|_| (0..50).try_for_each(|_| ballast()))?;
     }

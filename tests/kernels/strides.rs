@@ -88,6 +88,9 @@ fn empty_tensors_launch_and_tune_nothing() {
 
 #[test]
 fn index_width_follows_the_span() {
+    if on_gpu() && skipped_without_real_gpu() {
+        return;
+    }
     let device = hardware();
     let buffer = Tensor::<u8>::zeros(&device, [(1 << 31) + 16]).unwrap();
     let (mut spread, source) = (
@@ -123,7 +126,7 @@ fn wide_indices_are_right() {
 
 #[test]
 fn offsets_past_32_bits_give_each_row_what_it_gives_alone() {
-    if skipped_without_gpu() {
+    if skipped_without_real_gpu() {
         return;
     }
     let (device, rows) = (hardware(), 149_800);

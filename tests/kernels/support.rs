@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use ninetooth::prelude::*;
 use ninetooth::{Call, DeviceBuilder, ErrorKind, Result, Tune};
@@ -14,9 +14,18 @@ pub fn on_gpu() -> bool {
     std::env::var("NINETOOTH_DEVICE").is_ok_and(|name| name.starts_with("cuda"))
 }
 
+/// Not the mock of the driver, which is slow and has little memory.
+pub fn on_real_gpu() -> bool {
+    on_gpu() && hardware().name() != "Mock GPU"
+}
+
 /// Says so, past the test harness's capture, if a test that needs a GPU cannot run.
 pub fn skipped_without_gpu() -> bool {
     skipped_without(on_gpu(), "NINETOOTH_DEVICE=cuda")
+}
+
+pub fn skipped_without_real_gpu() -> bool {
+    skipped_without(on_real_gpu(), "a GPU, and NINETOOTH_DEVICE=cuda")
 }
 
 pub fn skipped_without(present: bool, what: &str) -> bool {
@@ -26,6 +35,12 @@ pub fn skipped_without(present: bool, what: &str) -> bool {
         std::io::stderr().write_all(note.as_bytes()).unwrap();
     }
     !present
+}
+
+/// Waiting for a whole context spoils any capture in it, so tests that do either take turns.
+pub fn alone_in_context() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// For the hardware under test.

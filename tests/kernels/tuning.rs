@@ -137,7 +137,7 @@ fn a_tensor_too_large_to_copy_runs_untuned() -> Result<()> {
     fn increment(x: &mut Tensor<i64>) {
         apply(elements(x), |x| x.store(x.load() + 1));
     }
-    if skipped_without_gpu() {
+    if skipped_without_real_gpu() {
         return Ok(());
     }
     let (folder, context) = (tempdir().unwrap(), cudarc::driver::CudaContext::new(0).unwrap());

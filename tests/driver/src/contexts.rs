@@ -1,0 +1,158 @@
+//! Devices and their contexts.
+
+use std::cell::Cell;
+use std::ffi::c_char;
+
+use cudarc::driver::sys::CUdevice_attribute::{self, *};
+use cudarc::driver::sys::CUresult;
+
+use crate::streams::Stream;
+use crate::{Driver, Handle, call, tell};
+
+pub struct Gpu {
+    pub capability: u32,
+    pub shared_limit: usize,
+}
+
+const GPUS: [Gpu; 2] = [
+    Gpu { capability: 90, shared_limit: 227 << 10 },
+    Gpu { capability: 80, shared_limit: 163 << 10 },
+];
+
+/// Few, so that each block of a persistent kernel runs several programs.
+pub const PROCESSORS: usize = 4;
+
+pub struct Context {
+    device: i32,
+    primary: bool,
+    pub default_stream: Handle,
+}
+
+thread_local! {
+    static CURRENT: Cell<Handle> = const { Cell::new(0) };
+}
+
+impl Driver {
+    pub fn current(&self) -> Handle {
+        assert!(self.contexts.0.contains_key(&CURRENT.get()), "the thread has no context");
+        CURRENT.get()
+    }
+
+    pub fn gpu(&self) -> &'static Gpu {
+        &GPUS[self.contexts[self.current()].device as usize]
+    }
+
+    fn new_context(&mut self, device: i32, primary: bool) -> Handle {
+        let context = self.contexts.add(Context { device, primary, default_stream: 0 });
+        self.contexts[context].default_stream = self.streams.add(Stream::new(context));
+        context
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuInit(_flags: u32) -> CUresult {
+    CUresult::CUDA_SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDriverGetVersion(version: &mut i32) -> CUresult {
+    tell(|_| *version = 12_040)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorString(_status: CUresult, text: &mut *const c_char) -> CUresult {
+    *text = c"an error of the mock driver".as_ptr();
+    CUresult::CUDA_SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetCount(count: &mut i32) -> CUresult {
+    tell(|_| *count = GPUS.len() as i32)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGet(device: &mut i32, ordinal: i32) -> CUresult {
+    *device = ordinal;
+    call(|_| GPUS.get(ordinal as usize).map(drop).ok_or(CUresult::CUDA_ERROR_INVALID_DEVICE))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetName(name: &mut [u8; 9], _room: i32, _device: i32) -> CUresult {
+    tell(|_| *name = *b"Mock GPU\0")
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetAttribute(
+    value: &mut i32,
+    attribute: CUdevice_attribute,
+    device: i32,
+) -> CUresult {
+    let gpu = &GPUS[device as usize];
+    *value = match attribute {
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => gpu.capability as i32 / 10,
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => gpu.capability as i32 % 10,
+        CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => PROCESSORS as i32,
+        CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => gpu.shared_limit as i32,
+        // The second has none, as a virtual GPU may not.
+        CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED => (device == 0).into(),
+        other => panic!("the mock has no {other:?}"),
+    };
+    CUresult::CUDA_SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRetain(context: &mut Handle, device: i32) -> CUresult {
+    tell(|driver| {
+        let known = driver.contexts.0.iter().find(|(_, own)| own.primary && own.device == device);
+        *context = known.map(|(&own, _)| own).unwrap_or_else(|| driver.new_context(device, true));
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRelease_v2(_device: i32) -> CUresult {
+    CUresult::CUDA_SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxCreate_v2(context: &mut Handle, _flags: u32, device: i32) -> CUresult {
+    tell(|driver| {
+        *context = driver.new_context(device, false);
+        CURRENT.set(*context);
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxDestroy_v2(context: Handle) -> CUresult {
+    tell(|driver| assert!(!driver.contexts.remove(context).primary))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetCurrent(context: &mut Handle) -> CUresult {
+    *context = CURRENT.get();
+    CUresult::CUDA_SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSetCurrent(context: Handle) -> CUresult {
+    CURRENT.set(context);
+    CUresult::CUDA_SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetId(_current: Handle, id: &mut u64) -> CUresult {
+    tell(|driver| *id = driver.current() as u64)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetDevice(device: &mut i32) -> CUresult {
+    tell(|driver| *device = driver.contexts[driver.current()].device)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSynchronize() -> CUresult {
+    tell(|driver| {
+        let own = driver.streams.0.iter().filter(|(_, own)| own.context == driver.current());
+        let streams: Vec<_> = own.map(|(&stream, _)| stream).collect();
+        streams.into_iter().for_each(|stream| driver.finish(stream));
+    })
+}

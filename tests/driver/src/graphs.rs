@@ -1,0 +1,215 @@
+//! Graphs, stream capture and user objects.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use cudarc::driver::sys::CUstreamCaptureMode::{self, *};
+use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS, CUresult};
+
+use crate::launches::Shape;
+use crate::streams::Work;
+use crate::{Driver, Handle, call, tell, valid};
+
+/// A graph or an executable one. A node's handle is its place, counted from 1.
+#[derive(Clone, Default)]
+pub struct Graph {
+    pub nodes: Vec<Work>,
+    /// Pairs of nodes, of which the second comes after the first. A capture has none.
+    edges: BTreeSet<[Handle; 2]>,
+    captured: bool,
+    objects: Vec<Arc<UserObject>>,
+}
+
+pub struct Capture {
+    pub graph: Handle,
+    mode: CUstreamCaptureMode,
+    thread: usize,
+}
+
+pub struct UserObject {
+    pointer: usize,
+    destroy: extern "C" fn(*mut c_void),
+}
+
+/// The driver is locked meanwhile, so a destructor that calls it, as it may not, hangs.
+impl Drop for UserObject {
+    fn drop(&mut self) {
+        (self.destroy)(ptr::with_exposed_provenance_mut(self.pointer));
+    }
+}
+
+thread_local! {
+    static MODE: Cell<CUstreamCaptureMode> = const { Cell::new(CU_STREAM_CAPTURE_MODE_GLOBAL) };
+}
+
+fn this_thread() -> usize {
+    MODE.with(|mode| ptr::from_ref(mode).addr())
+}
+
+impl Driver {
+    /// For what the manual calls potentially unsafe. It has no list, so this is asked of every call that
+    /// waits, allocates, frees, loads or unloads.
+    pub fn assert_may_block(&self) {
+        let forbids = |capture: &Capture| match (MODE.get(), capture.mode) {
+            (CU_STREAM_CAPTURE_MODE_RELAXED, _) | (_, CU_STREAM_CAPTURE_MODE_RELAXED) => false,
+            (CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_GLOBAL) => true,
+            _ => capture.thread == this_thread(),
+        };
+        self.current();
+        let mut captures = self.streams.0.values().filter_map(|stream| stream.capture.as_ref());
+        assert!(!captures.any(forbids), "the call spoils a capture of another stream");
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuThreadExchangeStreamCaptureMode(mode: &mut CUstreamCaptureMode) -> CUresult {
+    *mode = MODE.replace(*mode);
+    CUresult::CUDA_SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamBeginCapture_v2(stream: Handle, mode: CUstreamCaptureMode) -> CUresult {
+    tell(|driver| {
+        let stream = driver.stream(stream);
+        driver.assert_running(stream);
+        let graph = driver.graphs.add(Graph { captured: true, ..Graph::default() });
+        driver.streams[stream].capture = Some(Capture { graph, mode, thread: this_thread() });
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamEndCapture(stream: Handle, graph: &mut Handle) -> CUresult {
+    tell(|driver| *graph = driver.streams[stream].capture.take().expect("it is captured").graph)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamIsCapturing(stream: Handle, status: &mut u32) -> CUresult {
+    cuStreamGetCaptureInfo_v2(stream, status, None, None)
+}
+
+/// It ignores the outputs after these.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamGetCaptureInfo_v2(
+    stream: Handle,
+    status: &mut u32,
+    _id: Option<&mut u64>,
+    graph: Option<&mut Handle>,
+) -> CUresult {
+    tell(|driver| {
+        let capture = driver.streams[driver.stream(stream)].capture.as_ref();
+        *status = capture.is_some().into();
+        graph.zip(capture).into_iter().for_each(|(graph, capture)| *graph = capture.graph);
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphCreate(graph: &mut Handle, _flags: u32) -> CUresult {
+    tell(|driver| *graph = driver.graphs.add(Graph::default()))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuGraphAddKernelNode_v2(
+    node: &mut Handle,
+    graph: Handle,
+    after: *const Handle,
+    count: usize,
+    own: &CUDA_KERNEL_NODE_PARAMS,
+) -> CUresult {
+    let shape = Shape {
+        blocks: [own.gridDimX, own.gridDimY, own.gridDimZ],
+        threads: [own.blockDimX, own.blockDimY, own.blockDimZ],
+        shared_bytes: own.sharedMemBytes,
+    };
+    // SAFETY: the caller gives that many nodes.
+    let after = if count == 0 { &[] } else { unsafe { slice::from_raw_parts(after, count) } };
+    call(|driver| {
+        // SAFETY: the caller gives the function's parameters.
+        let launch = unsafe { driver.launch(own.func.addr(), shape, own.kernelParams) }?;
+        let graph = &mut driver.graphs[graph];
+        graph.nodes.push(launch);
+        *node = graph.nodes.len();
+        graph.edges.extend(after.iter().map(|&earlier| [earlier, *node]));
+        Ok(())
+    })
+}
+
+/// One edge, from the programmatic port and of the programmatic type.
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphAddDependencies_v2(
+    graph: Handle,
+    from: &Handle,
+    to: &Handle,
+    data: &[u8; 8],
+    count: usize,
+) -> CUresult {
+    call(|driver| {
+        let known =
+            count == 1 && *data == [1, 0, 1, 0, 0, 0, 0, 0] && driver.gpu().capability >= 90;
+        valid(known && driver.graphs[graph].edges.insert([*from, *to]))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphInstantiateWithFlags(made: &mut Handle, graph: Handle, _: u64) -> CUresult {
+    tell(|driver| {
+        driver.assert_may_block();
+        let graph = driver.graphs[graph].clone();
+        let chained = (1..graph.nodes.len()).all(|node| graph.edges.contains(&[node, node + 1]));
+        assert!(graph.captured || chained, "the graph's nodes are in no order");
+        *made = driver.graphs.add(graph);
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphLaunch(graph: Handle, stream: Handle) -> CUresult {
+    tell(|driver| {
+        driver.assert_running(driver.stream(stream));
+        let graph = Arc::new(driver.graphs[graph].clone());
+        driver.ask(stream, Arc::new(move |own| graph.nodes.iter().try_for_each(|node| node(own))));
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphDestroy(graph: Handle) -> CUresult {
+    tell(|driver| drop(driver.graphs.remove(graph)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphExecDestroy(graph: Handle) -> CUresult {
+    tell(|driver| driver.assert_may_block());
+    cuGraphDestroy(graph)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuUserObjectCreate(
+    object: &mut Handle,
+    pointer: *mut c_void,
+    destroy: extern "C" fn(*mut c_void),
+    references: u32,
+    flags: u32,
+) -> CUresult {
+    let own = || Arc::new(UserObject { pointer: pointer.expose_provenance(), destroy });
+    call(|driver| {
+        valid((references, flags) == (1, 1)).map(|()| *object = driver.objects.add(own()))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphRetainUserObject(
+    graph: Handle,
+    object: Handle,
+    count: u32,
+    flags: u32,
+) -> CUresult {
+    assert_eq!((count, flags), (1, 0));
+    tell(|driver| driver.graphs[graph].objects.push(driver.objects[object].clone()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuUserObjectRelease(object: Handle, count: u32) -> CUresult {
+    assert_eq!(count, 1);
+    tell(|driver| drop(driver.objects.remove(object)))
+}

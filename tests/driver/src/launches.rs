@@ -1,0 +1,187 @@
+//! Launches, the tensor maps that they take, and occupancy.
+
+use std::ffi::c_void;
+use std::slice;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+use cudarc::driver::sys::{CUlaunchConfig, CUresult};
+use ninetooth_core::simulator::simulate;
+use ninetooth_core::thread::{Kernel, Opcode, TensorMap};
+
+use crate::contexts::PROCESSORS;
+use crate::streams::Work;
+use crate::{Driver, Handle, call, valid};
+
+pub struct Shape {
+    pub blocks: [u32; 3],
+    pub threads: [u32; 3],
+    pub shared_bytes: u32,
+}
+
+/// What the mock keeps in a `CUtensorMap`.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+struct Encoded {
+    address: u64,
+    sizes: [u64; 5],
+    strides: [u64; 4],
+    extents: [u32; 5],
+    rank: u32,
+    element_bytes: u32,
+}
+
+impl Encoded {
+    /// The simulator takes its numbers from further parameters.
+    fn decode(&self, words: &mut Vec<u64>) -> TensorMap {
+        let rank = self.rank as usize;
+        let mut place = |&word: &u64| {
+            words.push(word);
+            words.len() - 1
+        };
+        TensorMap {
+            pointer: place(&self.address),
+            sizes: self.sizes[..rank].iter().map(&mut place).collect(),
+            strides: self.strides[..rank - 1].iter().map(&mut place).collect(),
+            element_bytes: self.element_bytes as usize,
+            extents: self.extents[..rank].iter().map(|&extent| extent as usize).collect(),
+        }
+    }
+}
+
+impl Driver {
+    /// Copies the parameters, of which there must be a pointer to each.
+    pub unsafe fn launch(
+        &self,
+        handle: Handle,
+        Shape { blocks, threads, shared_bytes }: Shape,
+        parameters: *mut *mut c_void,
+    ) -> Result<Work, CUresult> {
+        let (function, shared_bytes) = (self.function(handle), shared_bytes as usize);
+        let (kernel, count) = (function.kernel.clone(), function.kernel.parameters.len());
+        assert_eq!([blocks[1], blocks[2], threads[1], threads[2]], [1; 4], "the mock has only x");
+        valid(threads[0] as usize == kernel.threads && shared_bytes <= function.shared_limit)?;
+        valid((1..1 << 31).contains(&blocks[0]) && blocks[0] % kernel.cluster as u32 == 0)?;
+        let (mut words, mut maps) = (Vec::new(), Vec::new());
+        for index in 0..count + function.maps {
+            // SAFETY: each points to a value of its parameter's size.
+            unsafe {
+                let pointer = *parameters.add(index);
+                match kernel.parameters.get(index).map(|parameter| parameter.class.bits()) {
+                    Some(16) => words.push(pointer.cast::<u16>().read().into()),
+                    Some(32) => words.push(pointer.cast::<u32>().read().into()),
+                    Some(_) => words.push(pointer.cast::<u64>().read()),
+                    None => maps.push(pointer.cast::<Encoded>().read().decode(&mut words)),
+                }
+            }
+        }
+        Ok(Arc::new(move |driver| {
+            assert!(
+                driver.functions.0.contains_key(&handle),
+                "a kernel is unloaded before it runs"
+            );
+            let kernel = Kernel { shared_bytes, maps: maps.clone(), ..(*kernel).clone() };
+            simulate(&kernel, blocks[0], &words, &mut driver.memory.global)
+        }))
+    }
+
+    fn blocks_in_processor(&self, function: Handle, threads: usize, shared_bytes: usize) -> usize {
+        let fitting = (self.gpu().shared_limit + 1024) / (shared_bytes + 1024);
+        if shared_bytes > self.function(function).shared_limit {
+            0
+        } else {
+            fitting.min(2048 / threads)
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuLaunchKernelEx(
+    own: &CUlaunchConfig,
+    function: Handle,
+    parameters: *mut *mut c_void,
+    _extra: *mut *mut c_void,
+) -> CUresult {
+    let shape = Shape {
+        blocks: [own.gridDimX, own.gridDimY, own.gridDimZ],
+        threads: [own.blockDimX, own.blockDimY, own.blockDimZ],
+        shared_bytes: own.sharedMemBytes,
+    };
+    call(|driver| {
+        for index in 0..own.numAttrs as usize {
+            // SAFETY: the caller gives that many attributes.
+            let id = unsafe { (*own.attrs.add(index)).id };
+            valid(id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)?;
+            let mut instructions = driver.function(function).kernel.instructions.iter();
+            let waits = instructions.any(|own| own.opcode == Opcode::WaitForPrevious);
+            assert!(waits, "a dependent launch does not wait for the one before it");
+        }
+        // SAFETY: the caller gives the function's parameters.
+        let launch = unsafe { driver.launch(function, shape, parameters) }?;
+        driver.ask(own.hStream.addr(), launch);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
+    count: &mut i32,
+    function: Handle,
+    threads: i32,
+    shared_bytes: usize,
+) -> CUresult {
+    call(|driver| {
+        *count = driver.blocks_in_processor(function, threads as usize, shared_bytes) as i32;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuOccupancyMaxActiveClusters(
+    count: &mut i32,
+    function: Handle,
+    own: &CUlaunchConfig,
+) -> CUresult {
+    call(|driver| {
+        let (threads, bytes) = (own.blockDimX as usize, own.sharedMemBytes as usize);
+        let cluster = driver.function(function).kernel.cluster;
+        *count =
+            (driver.blocks_in_processor(function, threads, bytes) * PROCESSORS / cluster) as i32;
+        valid(cluster > 1 && own.gridDimX > 0 && own.gridDimX.is_multiple_of(cluster as u32))
+    })
+}
+
+/// It takes the unsigned types alone, and ignores the arguments after these.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuTensorMapEncodeTiled(
+    map: *mut Encoded,
+    dtype: u32,
+    rank: u32,
+    address: u64,
+    sizes: *const u64,
+    strides: *const u64,
+    extents: *const u32,
+    steps: *const u32,
+    interleave: u32,
+    swizzle: u32,
+) -> CUresult {
+    call(|driver| {
+        driver.current();
+        valid(map.is_aligned() && (1..=5).contains(&rank) && address.is_multiple_of(16))?;
+        let (count, element_bytes) = (rank as usize, [1, 2, 4, 0, 8][dtype as usize]);
+        let mut own = Encoded { address, rank, element_bytes, ..Encoded::default() };
+        // SAFETY: the caller gives an entry for each dimension, and no stride for the first.
+        unsafe {
+            own.sizes[..count].copy_from_slice(slice::from_raw_parts(sizes, count));
+            own.strides[..count - 1].copy_from_slice(slice::from_raw_parts(strides, count - 1));
+            own.extents[..count].copy_from_slice(slice::from_raw_parts(extents, count));
+            valid(interleave == 0 && slice::from_raw_parts(steps, count) == &[1; 5][..count])?;
+            map.write(own);
+        }
+        valid(own.sizes[..count].iter().all(|size| (1..=1 << 32).contains(size)))?;
+        valid(own.strides.iter().all(|&stride| stride < 1 << 40 && stride.is_multiple_of(16)))?;
+        valid(own.extents[..count].iter().all(|extent| (1..=256).contains(extent)))?;
+        // The simulator swizzles by the length of a row.
+        valid(own.extents[0] * element_bytes == 16 << swizzle)
+    })
+}

@@ -1,0 +1,200 @@
+//! The linker, modules and their functions. A cubin is PTX after a mark.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::slice;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUfunction_attribute::{self, *};
+use cudarc::driver::sys::{CUjit_option, CUresult};
+use ninetooth_core::thread::Kernel;
+
+use crate::{Driver, Handle, call, ptx, tell, valid};
+
+const MARK: &str = "\x7fELF";
+
+pub struct Link {
+    log: Log,
+    cubin: Vec<u8>,
+}
+
+pub struct Module {
+    functions: Vec<(String, Handle)>,
+}
+
+pub struct Function {
+    pub context: Handle,
+    pub kernel: Arc<Kernel>,
+    /// The tensor maps that follow its parameters.
+    pub maps: usize,
+    pub shared_limit: usize,
+}
+
+/// The address and the size of the caller's buffer.
+#[derive(Clone, Copy, Default)]
+struct Log([usize; 2]);
+
+impl Log {
+    unsafe fn of(count: u32, options: *const CUjit_option, values: *const usize) -> Log {
+        use CUjit_option::*;
+        let known = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        // SAFETY: the caller gives that many options and values.
+        unsafe {
+            assert_eq!(slice::from_raw_parts(options, count as usize), known);
+            Log(values.cast::<[usize; 2]>().read())
+        }
+    }
+
+    fn write(self, text: &str) {
+        let Log([address, room]) = self;
+        let start = std::ptr::with_exposed_provenance_mut::<u8>(address);
+        // SAFETY: the caller keeps the buffer for as long as it compiles.
+        unsafe { start.copy_from(text.as_ptr(), text.len().min(room)) };
+    }
+}
+
+impl Driver {
+    fn read(&self, text: &str, log: Log) -> Result<Vec<ptx::Entry>, CUresult> {
+        self.assert_may_block();
+        let (arch, entries) = ptx::read(text).map_err(|message| {
+            log.write(&message);
+            CUresult::CUDA_ERROR_INVALID_PTX
+        })?;
+        let runs = arch.runs_on(self.gpu().capability);
+        runs.then_some(entries).ok_or(CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU)
+    }
+
+    pub fn function(&self, function: Handle) -> &Function {
+        assert_eq!(self.functions[function].context, self.current(), "the function's context");
+        &self.functions[function]
+    }
+}
+
+unsafe fn text<'a>(start: *const c_char) -> &'a str {
+    // SAFETY: the caller ends it with a NUL.
+    unsafe { CStr::from_ptr(start) }.to_str().unwrap()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuLinkCreate_v2(
+    count: u32,
+    options: *const CUjit_option,
+    values: *const usize,
+    link: &mut Handle,
+) -> CUresult {
+    // SAFETY: as the caller promises.
+    let log = unsafe { Log::of(count, options, values) };
+    tell(|driver| *link = driver.links.add(Link { log, cubin: Vec::new() }))
+}
+
+/// It ignores the arguments after these.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuLinkAddData_v2(link: Handle, _kind: u32, ptx: *const c_char) -> CUresult {
+    // SAFETY: PTX ends in a NUL.
+    let ptx = unsafe { text(ptx) };
+    call(|driver| {
+        driver.links[link].cubin = format!("{MARK}{ptx}\0").into();
+        driver.read(ptx, driver.links[link].log).map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuLinkComplete(link: Handle, cubin: &mut *const u8, size: &mut usize) -> CUresult {
+    tell(|driver| {
+        let own = &driver.links[link].cubin;
+        (*cubin, *size) = (own.as_ptr(), own.len());
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuLinkDestroy(link: Handle) -> CUresult {
+    tell(|driver| drop(driver.links.remove(link)))
+}
+
+unsafe fn load(module: &mut Handle, image: *const c_void, log: Log) -> CUresult {
+    // SAFETY: PTX and the mock's cubins end in a NUL.
+    let image = unsafe { text(image.cast()) }.trim_start_matches(MARK);
+    call(|driver| {
+        let (entries, context) = (driver.read(image, log)?, driver.current());
+        let add = |ptx::Entry { name, kernel, maps }| {
+            let own = Function { context, kernel: Arc::new(kernel), maps, shared_limit: 48 << 10 };
+            (name, driver.functions.add(own))
+        };
+        let functions = entries.into_iter().map(add).collect();
+        *module = driver.modules.add(Module { functions });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleLoadData(module: &mut Handle, image: *const c_void) -> CUresult {
+    // SAFETY: as the caller promises.
+    unsafe { load(module, image, Log::default()) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleLoadDataEx(
+    module: &mut Handle,
+    image: *const c_void,
+    count: u32,
+    options: *const CUjit_option,
+    values: *const usize,
+) -> CUresult {
+    // SAFETY: as the caller promises.
+    unsafe { load(module, image, Log::of(count, options, values)) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuModuleUnload(module: Handle) -> CUresult {
+    tell(|driver| {
+        driver.assert_may_block();
+        for (_, function) in driver.modules.remove(module).functions {
+            driver.function(function);
+            driver.functions.remove(function);
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleGetFunction(
+    function: &mut Handle,
+    module: Handle,
+    name: *const c_char,
+) -> CUresult {
+    // SAFETY: a name ends in a NUL.
+    let name = unsafe { text(name) };
+    call(|driver| {
+        let found = driver.modules[module].functions.iter().find(|(own, _)| own == name);
+        found.map(|&(_, own)| *function = own).ok_or(CUresult::CUDA_ERROR_NOT_FOUND)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFuncGetAttribute(
+    value: &mut i32,
+    attribute: CUfunction_attribute,
+    function: Handle,
+) -> CUresult {
+    tell(|driver| {
+        let live = || driver.function(function).kernel.live_registers() as i32;
+        *value = match attribute {
+            CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES => 0,
+            CU_FUNC_ATTRIBUTE_NUM_REGS => live().min(255),
+            CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES => 4 * (live() - 255).max(0),
+            other => panic!("the mock has no {other:?}"),
+        };
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFuncSetAttribute(
+    function: Handle,
+    attribute: CUfunction_attribute,
+    bytes: i32,
+) -> CUresult {
+    assert_eq!(attribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+    call(|driver| {
+        valid(bytes as usize <= driver.gpu().shared_limit)?;
+        driver.functions[function].shared_limit = bytes as usize;
+        Ok(())
+    })
+}

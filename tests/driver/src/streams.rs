@@ -1,0 +1,182 @@
+//! Streams and events.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use cudarc::driver::sys::{CUresult, CUstream_flags};
+
+use crate::graphs::Capture;
+use crate::{Driver, Handle, call, tell};
+
+/// A stream runs its oldest work once it has this much.
+const BACKLOG: usize = 1024;
+
+pub type Work = Arc<dyn Fn(&mut Driver) -> ninetooth_core::Result<()> + Send + Sync>;
+
+/// It stays in its table once it is destroyed, since its work goes on.
+pub struct Stream {
+    pub context: Handle,
+    pub capture: Option<Capture>,
+    pending: VecDeque<Work>,
+    /// How much of its work has begun.
+    begun: usize,
+    destroyed: bool,
+}
+
+/// The end of some of a stream's work.
+#[derive(Clone)]
+pub struct Position {
+    stream: Handle,
+    count: usize,
+    time: Arc<OnceLock<Instant>>,
+}
+
+impl Stream {
+    pub fn new(context: Handle) -> Stream {
+        Stream { context, capture: None, pending: VecDeque::new(), begun: 0, destroyed: false }
+    }
+
+    fn asked(&self) -> usize {
+        self.begun + self.pending.len()
+    }
+}
+
+impl Driver {
+    /// A caller's stream, which is the default one if it is null.
+    pub fn stream(&self, stream: Handle) -> Handle {
+        let stream =
+            if stream <= 1 { self.contexts[self.current()].default_stream } else { stream };
+        assert!(!self.streams[stream].destroyed, "the stream has been destroyed");
+        assert_eq!(self.streams[stream].context, self.current(), "the stream's context");
+        stream
+    }
+
+    /// Adds work to a caller's stream, or to the graph that captures it.
+    pub fn ask(&mut self, stream: Handle, work: Work) {
+        let stream = self.stream(stream);
+        let own = &mut self.streams[stream];
+        match &own.capture {
+            Some(capture) => self.graphs[capture.graph].nodes.push(work),
+            None => {
+                own.pending.push_back(work);
+                let overdue = own.asked().saturating_sub(BACKLOG);
+                self.run(stream, overdue);
+            }
+        }
+    }
+
+    pub fn finish(&mut self, stream: Handle) {
+        self.assert_running(stream);
+        self.run(stream, self.streams[stream].asked());
+    }
+
+    pub fn assert_running(&self, stream: Handle) {
+        assert!(self.streams[stream].capture.is_none(), "the call spoils its stream's capture");
+    }
+
+    fn run(&mut self, stream: Handle, count: usize) {
+        while self.streams[stream].begun < count {
+            let own = &mut self.streams[stream];
+            own.begun += 1;
+            if let Err(error) = own.pending.pop_front().unwrap()(self) {
+                eprintln!("mock driver: {error}");
+                self.poisoned = true;
+            }
+        }
+    }
+
+    fn reach(&mut self, position: &Position) {
+        self.run(position.stream, position.count);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamCreate(stream: &mut Handle, flags: u32) -> CUresult {
+    assert_eq!(flags, CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+    tell(|driver| *stream = driver.streams.add(Stream::new(driver.current())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamDestroy_v2(stream: Handle) -> CUresult {
+    tell(|driver| {
+        let stream = driver.stream(stream);
+        driver.streams[stream].destroyed = true;
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamSynchronize(stream: Handle) -> CUresult {
+    tell(|driver| {
+        driver.assert_may_block();
+        driver.finish(driver.stream(stream));
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamQuery(stream: Handle) -> CUresult {
+    call(|driver| {
+        let stream = driver.stream(stream);
+        driver.assert_may_block();
+        driver.assert_running(stream);
+        let idle = driver.streams[stream].pending.is_empty();
+        idle.then_some(()).ok_or(CUresult::CUDA_ERROR_NOT_READY)
+    })
+}
+
+/// The mock does not fork a capture to other streams, and a capture may not wait for work outside it.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> CUresult {
+    tell(|driver| {
+        let Some(position) = driver.events[event].clone() else { return };
+        driver.assert_running(driver.stream(stream));
+        let wait = move |driver: &mut Driver| {
+            driver.reach(&position);
+            Ok(())
+        };
+        driver.ask(stream, Arc::new(wait));
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventCreate(event: &mut Handle, _flags: u32) -> CUresult {
+    tell(|driver| *event = driver.events.add(None))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventDestroy_v2(event: Handle) -> CUresult {
+    tell(|driver| drop(driver.events.remove(event)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> CUresult {
+    tell(|driver| {
+        let (stream, time) = (driver.stream(stream), Arc::new(OnceLock::new()));
+        driver.assert_running(stream);
+        let count = driver.streams[stream].asked() + 1;
+        driver.events[event] = Some(Position { stream, count, time: time.clone() });
+        let note = move |_: &mut Driver| {
+            time.get_or_init(Instant::now);
+            Ok(())
+        };
+        driver.ask(stream, Arc::new(note));
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventSynchronize(event: Handle) -> CUresult {
+    tell(|driver| {
+        driver.assert_may_block();
+        driver.events[event].clone().iter().for_each(|position| driver.reach(position));
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventElapsedTime(milliseconds: &mut f32, start: Handle, end: Handle) -> CUresult {
+    call(|driver| {
+        let [start, end] = [start, end].map(|event| driver.events[event].as_ref()?.time.get());
+        let (start, end) = start.zip(end).ok_or(CUresult::CUDA_ERROR_NOT_READY)?;
+        *milliseconds = (*end - *start).as_secs_f32() * 1e3;
+        Ok(())
+    })
+}
