@@ -95,3 +95,12 @@ impl fmt::Display for Arch {
         f.write_str(self.name)
     }
 }
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Target::Cpu => f.write_str("cpu"),
+            Target::Gpu(arch) => arch.fmt(f),
+        }
+    }
+}

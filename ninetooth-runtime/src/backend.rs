@@ -89,8 +89,8 @@ pub struct Description {
     pub name: String,
     /// The hardware and the target.
     pub model: String,
-    /// Those and the driver: all that timings and machine code depend on.
-    pub identity: String,
+    /// The version of CUDA that the driver supports.
+    pub driver: Option<String>,
     pub target: Target,
     pub processors: usize,
     pub shared_limit: usize,
@@ -170,17 +170,24 @@ impl Sequence for InOrder {
 }
 
 impl Description {
+    /// All that timings and machine code depend on.
+    pub fn identity(&self) -> String {
+        match &self.driver {
+            Some(version) => format!("{}, driver for CUDA {version}", self.model),
+            None => self.model.clone(),
+        }
+    }
+
     /// A GPU that is not there, with as many multiprocessors as an H100.
     pub fn imagined(kind: &str, arch: Arch) -> Description {
         let (name, target) = (format!("{kind} {arch}"), Target::Gpu(arch));
-        let (identity, shared_limit) = (name.clone(), arch.shared_limit());
         Description {
             model: name.clone(),
             name,
-            identity,
+            driver: None,
             target,
             processors: 132,
-            shared_limit,
+            shared_limit: arch.shared_limit(),
             real: false,
         }
     }

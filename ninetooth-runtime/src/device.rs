@@ -126,8 +126,8 @@ impl Device {
     }
 
     /// All that its timings and machine code depend on: the model, the target and the driver.
-    pub fn identity(&self) -> &str {
-        &self.0.backend.description().identity
+    pub fn identity(&self) -> String {
+        self.0.backend.description().identity()
     }
 
     /// Where it keeps what it has probed, compiled and tuned.

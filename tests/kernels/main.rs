@@ -6,6 +6,7 @@ mod arrangements;
 mod attention;
 mod beyond;
 mod borrowing;
+mod bundles;
 mod control;
 mod disjoint;
 mod edges;

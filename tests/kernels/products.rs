@@ -7,7 +7,7 @@ use rand::RngExt;
 use crate::support::*;
 
 #[kernel]
-fn mm<T: Number, U: Number>(
+pub fn mm<T: Number, U: Number>(
     #[shape(m, k)] a: &Tensor<T>,
     #[shape(k, n)] b: &Tensor<T>,
     #[shape(m, n)] c: &mut Tensor<U>,

@@ -58,9 +58,10 @@ impl Point {
         Point { metas: values[..metas].to_vec(), mapping: Mapping { warps, stages, cluster } }
     }
 
-    /// `None` unless the config has every value.
+    /// `None` unless the config has every block size. A setting that is newer than the config is 1.
     pub fn of(config: &Config, trace: &Trace) -> Option<Point> {
-        let values = Point::names(trace).map(|name| i64::try_from(config.get(name)?).ok());
+        let value = |name| config.get(name).or(Mapping::NAMES.contains(&name).then_some(1));
+        let values = Point::names(trace).map(|name| i64::try_from(value(name)?).ok());
         values.collect::<Option<Vec<_>>>().map(|values| Point::new(&values, trace.metas.len()))
     }
 

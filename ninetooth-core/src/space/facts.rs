@@ -1,10 +1,12 @@
 //! What code may assume of a launch. Launches with equal facts share their code.
 
+use std::fmt;
+
 use crate::arrange::Requirement;
 use crate::passes::{evaluate, size_class};
 use crate::symbolic::{Expr, Var};
 use crate::trace::{Argument, Source, Trace};
-use crate::{Error, Result, error, limits};
+use crate::{Error, Result, commas, error, limits};
 
 /// The arguments of one launch, checked against a trace.
 #[derive(Clone)]
@@ -156,6 +158,17 @@ impl Facts {
             }
         }
         exprs
+    }
+}
+
+impl fmt::Display for Facts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let symbols = self.symbols.iter().map(|fact| match fact {
+            Fact::Exactly(value) => value.to_string(),
+            Fact::Packed => "packed".to_owned(),
+            Fact::Multiple { unit, low, high } => format!("{unit} * {low}..={high}"),
+        });
+        write!(f, "{}; aligned to {}", commas(symbols), commas(&self.alignments))
     }
 }
 

@@ -20,8 +20,10 @@ const BUNDLE: &str = "bundle";
 pub struct Tuned {
     /// The kernel's name.
     pub kernel: String,
-    /// The model and the driver that it was timed on.
+    /// The model of device that it was timed on.
     pub device: String,
+    /// For a GPU, the version of CUDA that its driver supported.
+    pub driver: Option<String>,
     /// The type and shape of each tensor that it was timed with.
     pub tensors: Vec<String>,
     /// The winner.
@@ -37,13 +39,12 @@ pub struct Tuned {
 
 impl Tuned {
     pub(crate) fn to_json(&self) -> Value {
-        let Tuned { kernel, device, tensors, config, nanoseconds, candidates, full, problem } =
-            self;
         let config: Map<_, _> =
-            config.iter().map(|(name, value)| (name.to_owned(), value.into())).collect();
+            self.config.iter().map(|(name, value)| (name.to_owned(), value.into())).collect();
         json!({
-            "kernel": kernel, "device": device, "tensors": tensors, "config": config,
-            "nanoseconds": nanoseconds, "candidates": candidates, "full": full, "problem": problem,
+            "kernel": self.kernel, "device": self.device, "driver": self.driver,
+            "tensors": self.tensors, "config": config, "nanoseconds": self.nanoseconds,
+            "candidates": self.candidates, "full": self.full, "problem": self.problem,
         })
     }
 
@@ -55,6 +56,7 @@ impl Tuned {
         Some(Tuned {
             kernel: text(&json["kernel"])?,
             device: text(&json["device"])?,
+            driver: text(&json["driver"]),
             tensors: json["tensors"].as_array()?.iter().map(text).collect::<Option<_>>()?,
             config: json["config"].as_object()?.iter().try_fold(Config::new(), with)?,
             nanoseconds: json["nanoseconds"].as_u64(),

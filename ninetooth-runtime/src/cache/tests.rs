@@ -92,10 +92,10 @@ fn samples_of_format_1_open() {
     for (kind, key, sample) in [
         (
             Kind::Tuned,
-            "5eabb72dffd17ec9778fd40b8b12c595",
+            "f143d1155631ffc190b5cf77b946db1b",
             &include_bytes!("samples/tuned-1.json")[..],
         ),
-        (Kind::Probe, "33822ccd0d67c492f9e5960897dac44e", include_bytes!("samples/probe-1.json")),
+        (Kind::Probe, "62e544232c2e8124921a161e308df24d", include_bytes!("samples/probe-1.json")),
     ] {
         cache.write(kind, key, sample).unwrap();
         assert!(cache.read_json(kind, key).is_some());

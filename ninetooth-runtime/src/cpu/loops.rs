@@ -31,6 +31,16 @@ pub enum InstructionSet {
     Avx512,
 }
 
+impl InstructionSet {
+    pub fn name(self) -> &'static str {
+        match self {
+            InstructionSet::Baseline => "baseline",
+            InstructionSet::Avx2 => "AVX2",
+            InstructionSet::Avx512 => "AVX-512",
+        }
+    }
+}
+
 pub fn instruction_set() -> InstructionSet {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {

@@ -61,12 +61,14 @@ impl Cpu {
         let pool =
             pool.map_err(|error| error!(Device, "cannot start {threads} threads: {error}"))?;
         let name = format!("CPU, {threads} thread{}", if threads == 1 { "" } else { "s" });
-        let identity =
-            format!("{name}, {}, {:?}", std::env::consts::ARCH, loops::instruction_set());
         let description = Description {
+            model: format!(
+                "{name}, {}, {}",
+                std::env::consts::ARCH,
+                loops::instruction_set().name()
+            ),
             name,
-            model: identity.clone(),
-            identity,
+            driver: None,
             target: Target::Cpu,
             processors: threads,
             shared_limit: 0,

@@ -95,14 +95,9 @@ impl Cuda {
             checked("asking about the GPU", context.name())?,
             attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         );
-        let model = format!("{name}, {processors} multiprocessors, {arch}");
         let description = Description {
-            identity: format!(
-                "{model}, driver for CUDA {}.{}",
-                version / 1000,
-                version % 1000 / 10
-            ),
-            model,
+            model: format!("{name}, {processors} multiprocessors, {arch}"),
+            driver: Some(format!("{}.{}", version / 1000, version % 1000 / 10)),
             name,
             target: Target::Gpu(arch),
             processors,

@@ -24,7 +24,7 @@ unsafe impl Sync for Module {}
 
 pub fn build(cuda: &Cuda, build: &Build<'_>) -> Result<Built> {
     let (kernels, ptx) = build.for_gpu(cuda.arch, cuda.description.shared_limit)?;
-    let key = Hash::of(&[&ptx.text, &cuda.description.identity]);
+    let key = Hash::of(&[&ptx.text, &cuda.description.identity()]);
     let _entered = cuda.context.enter()?;
     let load = |image: &[u8]| -> Result<Vec<Function>> {
         let (module, entries) =

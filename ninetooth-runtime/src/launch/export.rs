@@ -116,9 +116,8 @@ impl Sample {
             return Ok(None);
         }
         let applies = |tuned: &&Tuned| {
-            let model = tuned.device.split(", driver").next().unwrap_or_default();
-            model.ends_with(&format!(", {arch}"))
-                && tuned.problem == problem(trace, binding, &launch.pinned, model).to_string()
+            let own = problem(trace, binding, &launch.pinned, machine.target, &tuned.device);
+            tuned.problem == own.to_string()
         };
         let timed =
             configs.iter().filter(applies).filter_map(|tuned| Point::of(&tuned.config, trace));

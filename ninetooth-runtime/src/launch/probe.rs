@@ -40,7 +40,7 @@ impl Inner {
 
     fn recall_or_probe(&self) -> Result<i64> {
         let _alone = lock(&self.memos.timing);
-        let identity = &self.backend.description().identity;
+        let identity = &self.backend.description().identity();
         let key = Hash::of(&[COMPILER, identity]);
         let cached = || {
             self.cache.read_json(Kind::Probe, key)?["max_tile"]

@@ -153,8 +153,10 @@ impl Inner {
                 .filter(|c| c.is_ascii_alphanumeric() || *c == '_')
                 .take(64)
                 .collect();
-            let path = folder
-                .join(format!("{name}-{}", Hash::of(&[&ir, &self.backend.description().identity])));
+            let path = folder.join(format!(
+                "{name}-{}",
+                Hash::of(&[&ir, &self.backend.description().identity()])
+            ));
             fs::create_dir_all(folder)
                 .and_then(|()| fs::write(path.with_extension("ir"), ir))
                 .and_then(|()| {

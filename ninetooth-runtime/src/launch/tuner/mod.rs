@@ -7,17 +7,19 @@ mod race;
 mod tests;
 mod track;
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use ninetooth_core::space::{Binding, Config, Point, Ranked, Space, shortlist, siblings};
 use ninetooth_core::trace::Trace;
-use ninetooth_core::{COMPILER, ErrorKind, Hash, Result, error};
+use ninetooth_core::{COMPILER, ErrorKind, Hash, Result, Target, commas, error};
 
 pub use progress::Progress;
 
 use super::call::Request;
 use super::prepare::Prepared;
 use super::variant::Demand;
+use crate::backend::Description;
 use crate::cache::{Kind, Tuned};
 use crate::{Device, Tune, lock};
 
@@ -100,17 +102,13 @@ impl<'a, 'call> Tuner<'a, 'call> {
     }
 
     fn problem(&self) -> Hash {
-        problem(
-            self.trace,
-            self.binding,
-            &self.request.pinned,
-            &self.device.0.backend.description().model,
-        )
+        let Description { target, model, .. } = self.device.0.backend.description();
+        problem(self.trace, self.binding, &self.request.pinned, *target, model)
     }
 
     /// Names all that a tuning result depends on, and nothing else.
     fn key(&self) -> Hash {
-        Hash::of(&[self.problem().to_string().as_str(), COMPILER, self.device.identity()])
+        Hash::of(&[self.problem().to_string().as_str(), COMPILER, &self.device.identity()])
     }
 
     fn recall(&self, key: Hash) -> Option<Point> {
@@ -150,7 +148,8 @@ impl<'a, 'call> Tuner<'a, 'call> {
         tracing::debug!(kernel = self.trace.name, %config, micros, "tuned");
         let tuned = Tuned {
             kernel: self.trace.name.clone(),
-            device: self.device.identity().to_owned(),
+            device: inner.backend.description().model.clone(),
+            driver: inner.backend.description().driver.clone(),
             tensors: self.request.described_tensors(),
             config,
             nanoseconds: micros.map(|micros| (micros * 1e3) as u64),
@@ -180,8 +179,16 @@ impl<'a, 'call> Tuner<'a, 'call> {
     }
 }
 
-/// Names what is tuned, and on which model of device.
-pub fn problem(trace: &Trace, binding: &Binding, pinned: &Config, model: &str) -> Hash {
-    let (facts, buckets) = (&binding.facts, binding.buckets(trace));
-    Hash::of(&[format!("{} {facts:?} {buckets:?} {pinned:?}", trace.hash).as_str(), model])
+/// Names what is tuned, and on which model of device. Bundles are filed under it, so each of these
+/// texts is part of their format.
+pub fn problem(
+    trace: &Trace,
+    binding: &Binding,
+    pinned: &Config,
+    target: Target,
+    model: &str,
+) -> Hash {
+    let buckets = commas(binding.buckets(trace));
+    let parts: [&dyn Display; 6] = [&trace.hash, &binding.facts, &buckets, pinned, &target, &model];
+    Hash::of(&parts.map(ToString::to_string))
 }
