@@ -7,6 +7,7 @@ mod attention;
 mod beyond;
 mod borrowing;
 mod bundles;
+mod chains;
 mod control;
 mod disjoint;
 mod edges;

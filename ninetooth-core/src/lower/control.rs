@@ -31,24 +31,39 @@ impl<'a> Lowering<'a> {
             let empty = self.emitter.compare(Comparison::LessEqual, ty, limit, first);
             self.emitter.branch_if(empty, done);
         }
-        let lag = self.lag(body);
-        self.emitter.mark(Opcode::Label(again));
-        self.repeated(body, |lowering| {
-            match &lag {
-                Some(lag) => lowering.overlapped_turn(body, lag),
-                None => lowering.block(body),
-            }
-            lowering.hand_over(&carried, &body.yields);
+        let (lag, mut late, mut yields) = (self.lag(body), self.late(body), body.yields.clone());
+        // A late product is still to be added to what the loop carries.
+        late.iter().for_each(|late| yields[late.delay.place] = late.delay.operands[2]);
+        let advance = |lowering: &mut Self| {
+            lowering.hand_over(&carried, &yields);
             let next =
                 lowering.emitter.compute(Opcode::Add, ty, &[index.into(), Operand::Immediate(1)]);
             let more = lowering.emitter.compare(Comparison::Less, ty, next, limit);
             lowering.emitter.assign(index, next);
+            more
+        };
+        if let Some(late) = &mut late {
+            self.repeated(body, |lowering| {
+                lowering.turn_ahead(late);
+                let more = advance(lowering);
+                lowering.emitter.branch_unless(more, late.ended);
+            });
+        }
+        self.emitter.mark(Opcode::Label(again));
+        self.repeated(body, |lowering| {
+            match (&lag, &mut late) {
+                (Some(lag), _) => lowering.overlapped_turn(body, lag),
+                (_, Some(late)) => lowering.turn_ahead(late),
+                _ => lowering.block(body),
+            }
+            let more = advance(lowering);
             lowering.emitter.branch_if(more, again);
         });
         if self.team.produces {
             self.emitter.hoist_out_of(again);
         }
         lag.iter().for_each(|lag| self.catch_up(lag));
+        late.iter().for_each(|late| self.finish_late(late));
         self.emitter.mark(Opcode::Label(done));
     }
 

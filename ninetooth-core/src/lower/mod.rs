@@ -6,7 +6,9 @@
 
 mod arithmetic;
 mod atomic;
+mod baton;
 mod control;
+mod delay;
 mod exchange;
 mod fetch;
 mod index;
@@ -108,6 +110,7 @@ struct Lowering<'a> {
     shared: exchange::Allocator,
     /// For each ring of the schedule.
     cursors: Vec<rings::Cursor>,
+    baton: Option<baton::Baton>,
     /// Asynchronous products that nothing has waited for, the oldest first.
     running: Vec<overlap::Running>,
     outlets: Vec<outlets::Outlet<'a>>,
@@ -150,6 +153,7 @@ impl<'a> Lowering<'a> {
             locals: FxHashMap::default(),
             shared: exchange::Allocator::default(),
             cursors: Vec::new(),
+            baton: None,
             running: Vec::new(),
             outlets: Vec::new(),
             unordered: Vec::new(),
@@ -174,19 +178,19 @@ impl<'a> Lowering<'a> {
         }
     }
 
+    /// No product that it starts is left running.
     fn block(&mut self, block: &'a Block) {
-        self.statements(block);
-        self.settle(self.running.len());
+        let older = self.running.len();
+        block.statements.iter().for_each(|statement| self.in_order(statement));
+        self.settle(self.running.len() - older);
     }
 
-    /// Products may still be running afterwards.
-    fn statements(&mut self, block: &'a Block) {
-        for statement in &block.statements {
-            self.settle_for(statement);
-            self.acquire(statement);
-            self.statement(statement);
-            self.release(statement);
-        }
+    /// A statement, after all that it must wait for.
+    fn in_order(&mut self, statement: &'a Statement) {
+        self.settle_for(statement);
+        self.acquire(statement);
+        self.statement(statement);
+        self.release(statement);
     }
 
     fn statement(&mut self, statement: &'a Statement) {

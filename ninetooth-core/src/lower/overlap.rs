@@ -1,6 +1,7 @@
 //! Lets asynchronous products run until something needs their sums.
 
 use super::Lowering;
+use super::rings::Slot;
 use crate::layout::Unit;
 use crate::thread::*;
 use crate::tile::{Block, Op, Statement, Value};
@@ -11,6 +12,9 @@ pub struct Running {
     pub factors: [Value; 2],
     /// The slots to give back once it has ended: each ring, and the slot's first barrier.
     pub slots: Vec<(usize, Operand)>,
+    /// A slot that it reads, if other work is meant to run beside it. ptxas lifts the wait for a product
+    /// above all such work, unless a loop comes between. Waiting again for a full slot is the cheapest.
+    pub pin: Option<Slot>,
 }
 
 /// What a loop holds from its last turn, while that turn's products run on.
@@ -26,7 +30,7 @@ impl<'a> Lowering<'a> {
     pub(super) fn settle_for(&mut self, statement: &Statement) {
         let needed = match statement.op {
             _ if self.running.is_empty() => return,
-            Op::For { .. } | Op::While { .. } | Op::If { .. } => {
+            Op::For { .. } | Op::While { .. } | Op::If { .. } if !is_plain(statement) => {
                 return self.settle(self.running.len());
             }
             // Products that add to the same registers run in order.
@@ -46,8 +50,12 @@ impl<'a> Lowering<'a> {
 
     /// The registers that an asynchronous product may take from another value.
     pub(super) fn registers_for(&self, product: Value) -> Option<Vec<Register>> {
-        let (own, home) =
-            (&self.plan.products[&product], self.homes.get(&self.schedule.home(product)?)?);
+        self.registers_of(self.schedule.home(product)?, product)
+    }
+
+    /// A value's registers, if they are as an asynchronous product needs them.
+    pub(super) fn registers_of(&self, value: Value, product: Value) -> Option<Vec<Register>> {
+        let (own, home) = (&self.plan.products[&product], self.homes.get(&value)?);
         (own.unit == Unit::Warpgroup && *home.layout == own.layout).then_some(())?;
         let register = |operand: &Operand| {
             if let Operand::Register(own) = operand { Some(*own) } else { None }
@@ -58,6 +66,9 @@ impl<'a> Lowering<'a> {
     /// Waits for the oldest `count` groups.
     pub(super) fn settle(&mut self, count: usize) {
         if count > 0 {
+            if let Some(slot) = self.running[count - 1].pin {
+                self.wait_at(slot.full, slot.parity);
+            }
             self.emitter.mark(Opcode::Matrix(Matrix::Wait(self.running.len() - count)));
             let slots: Vec<_> =
                 self.running.drain(..count).flat_map(|running| running.slots).collect();
@@ -81,7 +92,7 @@ impl<'a> Lowering<'a> {
 
     /// Starts one turn's products, and then waits for those of the turn before.
     pub(super) fn overlapped_turn(&mut self, body: &'a Block, lag: &Lag) {
-        self.statements(body);
+        body.statements.iter().for_each(|statement| self.in_order(statement));
         self.emitter.mark(Opcode::Matrix(Matrix::Wait(self.running.len())));
         for (ring, full) in
             std::mem::take(&mut self.running).into_iter().flat_map(|running| running.slots)
@@ -101,4 +112,13 @@ impl<'a> Lowering<'a> {
             lag.slots.iter().for_each(|&(ring, held)| lowering.give_back(TRUE, ring, held.into()))
         });
     }
+}
+
+/// Whether it has no loop and no product, so that what runs before it still runs on every path after it.
+fn is_plain(statement: &Statement) -> bool {
+    let mut plain = true;
+    statement.walk(&mut |own| {
+        plain &= !matches!(own.op, Op::For { .. } | Op::While { .. } | Op::Dot { .. })
+    });
+    plain
 }

@@ -26,16 +26,20 @@ const COLUMNS: usize = 256;
 /// The places in a fragment of a sum, from its corner.
 const QUARTERS: [[usize; 2]; 4] = [[0, 0], [0, 1], [8, 0], [8, 1]];
 
+/// The left factor of a `wgmma`.
+pub enum Left {
+    Shared(Stored),
+    /// As [`Lowering::left_words`] gives them.
+    Words(Vec<Operand>),
+}
+
 impl Lowering<'_> {
     pub(super) fn product_of_tiles(&mut self, result: Value, [a, b, sum]: [Value; 3]) {
         let product = &self.plan.products[&result];
         let layout = Rc::new(product.layout.clone());
-        let mut sums = self.value(sum, &layout);
+        // An exchange takes the scratch, so it comes before a factor goes there.
+        let mut sums = self.operands_in_registers(result, [a, b, sum]);
         let by_threads = matches!(product.unit, Unit::Thread { .. });
-        if !by_threads && !self.stored.contains_key(&a) {
-            // An exchange takes the scratch, so it comes before the other factor goes there.
-            self.value(a, &self.factor_layout(product, 0, a));
-        }
         let (factors, scratched) =
             self.factors_in_shared(product, [by_threads.then_some(a), Some(b)]);
         let [left, right] = factors;
@@ -55,14 +59,35 @@ impl Lowering<'_> {
                     .zip(sums)
                     .filter(|&(&own, sum)| sum != own.into() && !starts_at_zero);
                 moves.for_each(|(&own, sum)| self.emitter.assign(own, sum));
-                self.multiply_in_warpgroups(product, (a, left), &right, &registers, starts_at_zero);
-                self.running.push(Running { sum: result, factors: [a, b], slots: Vec::new() });
+                let left =
+                    left.map_or_else(|| Left::Words(self.left_words(product, a)), Left::Shared);
+                self.multiply_in_warpgroups(product, &left, &right, &registers, starts_at_zero);
+                self.running.push(Running {
+                    sum: result,
+                    factors: [a, b],
+                    slots: Vec::new(),
+                    pin: None,
+                });
                 self.settle(if scratched { self.running.len() } else { 0 });
                 sums = registers.into_iter().map(Operand::from).collect();
             }
             _ => self.multiply_in_warps(product, [(a, left), (b, Some(right))], &mut sums),
         }
         self.homes.insert(result, Fragment { layout, registers: sums });
+    }
+
+    /// Brings what a product takes from registers to the threads that need it, and gives the sum.
+    pub(super) fn operands_in_registers(
+        &mut self,
+        result: Value,
+        [a, _, sum]: [Value; 3],
+    ) -> Vec<Operand> {
+        let product = &self.plan.products[&result];
+        let sums = self.value(sum, &Rc::new(product.layout.clone()));
+        if !matches!(product.unit, Unit::Thread { .. }) && !self.stored.contains_key(&a) {
+            self.value(a, &self.factor_layout(product, 0, a));
+        }
+        sums
     }
 
     /// The factors that are asked for, as panels, and whether any had to be written to the scratch.
@@ -177,32 +202,37 @@ impl Lowering<'_> {
         }
     }
 
-    fn multiply_in_warpgroups(
+    /// A computed left factor: for each step of the depth, four words for each fragment of rows.
+    pub(super) fn left_words(&mut self, product: &Product, left: Value) -> Vec<Operand> {
+        let steps = (0..self.points(left).extents()[1]).step_by(STEP / product.factors.size());
+        steps.flat_map(|first| self.fragments(product, 0, &(left, None), first)).collect()
+    }
+
+    pub(super) fn multiply_in_warpgroups(
         &mut self,
         product: &Product,
-        left: (Value, Option<Stored>),
+        left: &Left,
         right: &Stored,
         sums: &[Register],
         starts_at_zero: bool,
     ) {
         let Product { layout, factors, .. } = product;
         let steps = (0..right.panels.tile.extents()[0]).step_by(STEP / factors.size());
-        let in_registers = steps.clone().filter(|_| left.1.is_none());
-        let words: Vec<_> =
-            in_registers.map(|first| self.fragments(product, 0, &left, first)).collect();
         let (rows, columns) = (corners(layout, 0), corners(layout, 1));
         let adjacent =
             columns.iter().zip((0..).step_by(8)).take_while(|&(&own, next)| own == next).count();
         let run = adjacent / (8 * adjacent).div_ceil(COLUMNS).next_power_of_two();
         let transposed =
-            [left.1.as_ref().is_some_and(|own| own.panels.inner == 0), right.panels.inner == 1];
+            [matches!(left, Left::Shared(own) if own.panels.inner == 0), right.panels.inner == 1];
         self.emitter.mark(Opcode::Matrix(Matrix::Fence));
         for (step, first) in steps.enumerate() {
             for (index, &row) in rows.iter().enumerate() {
                 for run in columns.chunks(run) {
-                    let mut sources = match &left.1 {
-                        Some(left) => vec![self.describe(left, layout, 0, [row, first])],
-                        None => words[step][4 * index..][..4].to_vec(),
+                    let mut sources = match left {
+                        Left::Shared(left) => vec![self.describe(left, layout, 0, [row, first])],
+                        Left::Words(words) => {
+                            words[4 * (step * rows.len() + index)..][..4].to_vec()
+                        }
                     };
                     sources.push(self.describe(right, layout, 1, [run[0], first]));
                     let places = run.iter().flat_map(|&column| quarters(layout, row, column));

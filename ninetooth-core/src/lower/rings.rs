@@ -15,7 +15,7 @@ use crate::tile::Statement;
 const WORD: Type = Type::Unsigned(32);
 
 /// Bytes from one barrier to the next. A slot's "empty" follows its "full".
-const BARRIER: usize = 8;
+pub const BARRIER: usize = 8;
 
 /// A role's place in a ring.
 pub struct Cursor {
@@ -30,13 +30,15 @@ pub struct Cursor {
 pub struct Slot {
     pub tiles: Operand,
     pub full: Operand,
+    /// Of the phase that was waited for.
+    pub parity: Operand,
 }
 
 impl<'a> Lowering<'a> {
     /// Where a ring's first slot and first barrier are, and how many slots it has.
     fn place_of_ring(&self, ring: usize) -> [usize; 3] {
         let (schedule, stages) = (self.schedule, self.mapping.stages);
-        let start = [0, schedule.ring_bytes(stages)[0]];
+        let start = [0, schedule.ring_bytes(stages)[0] + schedule.baton_bytes()];
         let [tiles, barriers] =
             schedule.rings[..ring].iter().fold(start, |[tiles, barriers], earlier| {
                 let depth = schedule.depth(earlier, stages);
@@ -67,6 +69,7 @@ impl<'a> Lowering<'a> {
                 );
             }
         }
+        self.initialise_batons(first);
         if self.arch.is_hopper() {
             self.emitter.transfer(first, Transfer::ProxyFence, &[]);
         }
@@ -77,7 +80,11 @@ impl<'a> Lowering<'a> {
         for _ in &self.schedule.rings {
             let next = self.emitter.variable(Class::B32, ZERO);
             let parity = self.emitter.variable(Class::B32, Immediate(self.team.produces.into()));
-            self.cursors.push(Cursor { next, parity, slot: Slot { tiles: ZERO, full: ZERO } });
+            self.cursors.push(Cursor {
+                next,
+                parity,
+                slot: Slot { tiles: ZERO, full: ZERO, parity: ZERO },
+            });
         }
     }
 
@@ -97,25 +104,33 @@ impl<'a> Lowering<'a> {
                 },
             );
         let barrier = emitter.offset(full, if self.team.produces { BARRIER } else { 0 });
+        self.wait_at(barrier, parity.into());
+
+        let emitter = &mut self.emitter;
+        let slot = Slot { tiles, full, parity: emitter.variable(Class::B32, parity.into()).into() };
+        let following = emitter.offset(index, 1);
+        let wraps = emitter.compare(Comparison::Equal, WORD, following, Immediate(depth as u64));
+        let following = emitter.select(Class::B32, wraps, ZERO, following);
+        emitter.assign(next, following);
+        emitter.emit(wraps, Opcode::Xor, Type::Bits(32), &[parity], &[parity.into(), Immediate(1)]);
+        self.cursors[ring].slot = slot;
+        slot
+    }
+
+    /// Waits until a barrier's phase of this parity has ended.
+    pub(super) fn wait_at(&mut self, barrier: Operand, parity: Operand) {
+        let emitter = &mut self.emitter;
         let (again, ended) = (emitter.label(), emitter.register(Class::Predicate));
         let patient = self.arch.capability >= 90;
         let test = Opcode::Transfer(Transfer::Test { patient });
         emitter.mark(Opcode::Label(again));
-        emitter.emit(TRUE, test, Type::Predicate, &[ended], &[barrier, parity.into()]);
+        emitter.emit(TRUE, test, Type::Predicate, &[ended], &[barrier, parity]);
         let waits = emitter.not(ended.into());
         // Producers are usually ahead, and would spin on the consumers' time.
         if self.team.produces && !patient {
             emitter.transfer(waits, Transfer::Nap, &[]);
         }
         emitter.branch_if(waits, again);
-
-        let following = emitter.offset(index, 1);
-        let wraps = emitter.compare(Comparison::Equal, WORD, following, Immediate(depth as u64));
-        let following = emitter.select(Class::B32, wraps, ZERO, following);
-        emitter.assign(next, following);
-        emitter.emit(wraps, Opcode::Xor, Type::Bits(32), &[parity], &[parity.into(), Immediate(1)]);
-        self.cursors[ring].slot = Slot { tiles, full };
-        self.cursors[ring].slot
     }
 
     /// For consumers: the rings at which a statement is the `end`.
@@ -170,19 +185,25 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// Has one lane of each warp arrive at a slot's "empty", in each block that fills it.
+    /// Arrives at a slot's "empty", in each block that fills it.
     pub(super) fn give_back(&mut self, guard: Operand, ring: usize, full: Operand) {
-        let (sharers, emitter) = (self.sharers(&self.schedule.rings[ring]), &mut self.emitter);
+        let empty = self.emitter.offset(full, BARRIER);
+        self.arrive_at(guard, empty, self.sharers(&self.schedule.rings[ring]));
+    }
+
+    /// Has one lane of each warp arrive at a barrier: in this block, or in all `sharers` of its cluster.
+    pub(super) fn arrive_at(&mut self, guard: Operand, barrier: Operand, sharers: usize) {
+        let emitter = &mut self.emitter;
         let lane = emitter.compute(Opcode::And, Type::Bits(32), &[self.team.thread, Immediate(31)]);
         let signals = emitter.compare(Comparison::Less, WORD, lane, Immediate(sharers as u64));
-        let (guard, empty) = (emitter.and(signals, guard), emitter.offset(full, BARRIER));
+        let guard = emitter.and(signals, guard);
         if sharers == 1 {
-            return emitter.transfer(guard, Transfer::Arrive, &[empty]);
+            return emitter.transfer(guard, Transfer::Arrive, &[barrier]);
         }
         let rank =
             emitter.compute(Opcode::And, Type::Bits(32), &[lane, Immediate(sharers as u64 - 1)]);
         let remote =
-            emitter.compute(Opcode::Transfer(Transfer::InBlock), Type::Bits(32), &[empty, rank]);
+            emitter.compute(Opcode::Transfer(Transfer::InBlock), Type::Bits(32), &[barrier, rank]);
         emitter.transfer(guard, Transfer::ArriveInCluster, &[remote]);
     }
 }

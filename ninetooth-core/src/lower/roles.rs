@@ -72,6 +72,7 @@ impl Lowering<'_> {
         self.team.barrier = vec![Immediate(1), limit_of_team];
         self.shared = Allocator::after(self.place_outlets(Allocator::after(end).end(), limit));
         let start = self.shared.end();
+        self.line_up();
         self.region(Self::each_program);
         if !self.outlets.is_empty() {
             self.emitter.transfer(TRUE, Transfer::WaitForStores(0), &[]);

@@ -8,6 +8,7 @@
 //! This module only decides. The cost model reads the decisions, and lowering carries them out.
 
 mod boxes;
+mod delay;
 mod order;
 mod rings;
 mod slice;
@@ -15,6 +16,7 @@ mod slice;
 use rustc_hash::FxHashMap;
 
 pub use boxes::Boxes;
+pub use delay::Delay;
 pub use order::Order;
 pub use rings::{Ring, Staged};
 
@@ -35,11 +37,13 @@ pub struct Mapping {
     pub stages: usize,
     /// Blocks that share their loads.
     pub cluster: usize,
+    /// From 2, loops [delay](Delay) a product. At 3, warpgroups also take turns to start their products.
+    pub overlap: usize,
 }
 
 impl Mapping {
-    /// Of its fields, in a config. A kernel with no `dot` has only the first.
-    pub const NAMES: [&str; 3] = ["warps", "stages", "cluster"];
+    /// Of its fields, in a config. A kernel has only as many as it can use.
+    pub const NAMES: [&str; 4] = ["warps", "stages", "cluster", "overlap"];
 }
 
 pub struct Schedule<'a> {
@@ -53,6 +57,8 @@ pub struct Schedule<'a> {
     pub order: Order,
     /// For some products, a value that nothing needs afterwards, and whose registers they may take.
     in_place: FxHashMap<Value, Value>,
+    /// The bodies of the loops in which one product feeds another.
+    chains: Vec<&'a Block>,
     uses: Vec<usize>,
     whole_rows: bool,
 }
@@ -80,6 +86,7 @@ impl<'a> Schedule<'a> {
             producer,
             order,
             in_place: FxHashMap::default(),
+            chains: function.chains(),
             uses: function.use_counts(),
             whole_rows: false,
         };
@@ -137,10 +144,10 @@ impl<'a> Schedule<'a> {
         if ring.looped || self.rings.iter().all(|ring| !ring.looped) { stages } else { 1 }
     }
 
-    /// The bytes of all rings, and then of their barriers.
+    /// The bytes of all rings, and then of all barriers, of which the batons come first.
     pub fn ring_bytes(&self, stages: usize) -> [usize; 2] {
         let slots = self.rings.iter().map(|ring| (ring, self.depth(ring, stages)));
-        slots.fold([0; 2], |[data, barriers], (ring, depth)| {
+        slots.fold([0, self.baton_bytes()], |[data, barriers], (ring, depth)| {
             [data + depth * ring.slot_bytes(), barriers + 16 * depth]
         })
     }

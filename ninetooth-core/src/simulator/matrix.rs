@@ -15,6 +15,8 @@ pub struct Products {
     fenced: bool,
     /// Sums that nothing has waited for: each register, its group, and its value in each lane.
     sums: Vec<(Register, u32, [u64; 32])>,
+    /// Likewise the words of their left factors, which must keep those values.
+    factors: Vec<(Operand, u32, Vec<u64>)>,
 }
 
 impl Products {
@@ -68,6 +70,14 @@ impl Cluster<'_> {
                     transposed[1],
                 )?;
                 let own = &mut self.warps[warp];
+                for &word in sources.iter().take(4).filter(|_| sources.len() > 2) {
+                    let lanes = own
+                        .threads
+                        .iter()
+                        .map(|thread| thread.read(word))
+                        .collect::<Result<_>>()?;
+                    own.products.factors.push((word, own.products.committed + 1, lanes));
+                }
                 for (index, &register) in destinations.iter().enumerate() {
                     let running =
                         own.products.sums.iter().position(|(known, ..)| *known == register);
@@ -100,6 +110,16 @@ impl Cluster<'_> {
             Matrix::Wait(groups) => {
                 let ended = own.products.committed.saturating_sub(groups as u32);
                 own.clock.see(products_of(warp), ended);
+                for (word, _, lanes) in
+                    own.products.factors.extract_if(.., |(_, group, _)| *group <= ended)
+                {
+                    let kept = own
+                        .threads
+                        .iter()
+                        .zip(lanes)
+                        .all(|(thread, bits)| thread.read(word) == Ok(bits));
+                    ensure!(kept, Internal, "a factor is written while its product runs");
+                }
                 for (register, _, sums) in
                     own.products.sums.extract_if(.., |(_, group, _)| *group <= ended)
                 {

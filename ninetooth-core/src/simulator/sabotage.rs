@@ -2,7 +2,7 @@
 
 use super::{GlobalMemory, simulate};
 use crate::language::parameters::{exactly, named_size, tensor};
-use crate::language::{View, ViewMut, apply, dot, for_each, range, zeros};
+use crate::language::{Tile, View, ViewMut, apply, dot, for_each, range, zeros};
 use crate::lower::lower;
 use crate::passes::{IndexWidth, specialise};
 use crate::schedule::Mapping;
@@ -13,13 +13,23 @@ use crate::{Arch, Result, Target};
 
 /// Multiplies `[384, 64]` by `[64, 16]`, with tensors of this alignment, after changing the instructions.
 fn run(arch: &str, alignment: usize, change: impl Fn(&mut Vec<Instruction>)) -> Result<()> {
+    run_on(|left| left, (arch, alignment), change)
+}
+
+/// With a function of each left factor in its place.
+fn run_on(
+    left: fn(Tile<half::f16>) -> Tile<half::f16>,
+    (arch, alignment): (&str, usize),
+    change: impl Fn(&mut Vec<Instruction>),
+) -> Result<()> {
     let body = || {
         let [m, n, k] = ["m", "n", "k"].map(|name| named_size(name, false));
         let (a, b): (View<half::f16>, View<half::f16>) =
             (tensor(0, "a", &[m, k].map(exactly)), tensor(1, "b", &[k, n].map(exactly)));
         let c: ViewMut<f32> = tensor(2, "c", &[m, n].map(exactly));
         apply((a.tile((64, 16)).tile((1, ..)), c.tile((64, 16)).tile((1, ..))), |a, c| {
-            let turn = |i, sum| sum + dot(a.at((0, i)).load(), b.tile((16, 16)).at((i, 0)).load());
+            let turn =
+                |i, sum| sum + dot(left(a.at((0, i)).load()), b.tile((16, 16)).at((i, 0)).load());
             c.at((0, 0)).store(for_each(range(0, a.size(1)), zeros::<f32>((64, 16)), turn));
         });
     };
@@ -38,7 +48,7 @@ fn run(arch: &str, alignment: usize, change: impl Fn(&mut Vec<Instruction>)) -> 
     let mut kernel = lower(
         &program,
         arch,
-        Mapping { warps: 4, stages: 2, cluster: 2 },
+        Mapping { warps: 4, stages: 2, cluster: 2, overlap: 1 },
         IndexWidth::Narrow,
         arch.shared_limit(),
     )?;
@@ -98,4 +108,25 @@ fn a_wait_for_the_wrong_phase_fails() {
     };
     let message = run("sm_90a", 16, stuck).unwrap_err().to_string();
     assert!(message.contains("races") || message.contains("deadlock"), "{message}");
+}
+
+#[test]
+fn a_factor_may_not_change_while_its_product_runs() {
+    let overwrite = |all: &mut Vec<Instruction>| {
+        let commit =
+            all.iter().position(|own| own.opcode == Opcode::Matrix(Matrix::Commit)).unwrap();
+        let Operand::Register(word) = all[commit - 1].sources[0] else { panic!("it is computed") };
+        let (destinations, sources) = (vec![word], vec![Operand::Immediate(1)]);
+        let write = Instruction {
+            guard: None,
+            opcode: Opcode::Move,
+            ty: Type::Bits(32),
+            destinations,
+            sources,
+        };
+        all.insert(commit + 1, write);
+    };
+    assert_eq!(run_on(|left| -left, ("sm_90a", 16), |_| {}), Ok(()));
+    let message = run_on(|left| -left, ("sm_90a", 16), overwrite).unwrap_err().to_string();
+    assert!(message.contains("a factor is written"), "{message}");
 }

@@ -9,7 +9,8 @@ use crate::trace::Trace;
 
 /// Values for a kernel's block sizes, by name, and for `"warps"`: the warps that run one program on
 /// a GPU, a power of two up to 32. A kernel with a `dot` also has `"stages"`, the tiles that are loaded
-/// ahead, up to 8, and `"cluster"`, the programs that share their loads, 1 or 2.
+/// ahead, up to 8, and `"cluster"`, the programs that share their loads, 1 or 2. If one `dot` of a loop feeds
+/// another, it has `"overlap"` too: how far products run beside other work, from 1 to 3.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Config(BTreeMap<String, usize>);
 
@@ -53,9 +54,12 @@ pub struct Point {
 impl Point {
     /// From values in the order of their names, of which the first `metas` are meta symbols.
     pub fn new(values: &[i64], metas: usize) -> Point {
-        let [warps, stages, cluster] =
-            [0, 1, 2].map(|index| values.get(metas + index).map_or(1, |&value| value as usize));
-        Point { metas: values[..metas].to_vec(), mapping: Mapping { warps, stages, cluster } }
+        let [warps, stages, cluster, overlap] =
+            [0, 1, 2, 3].map(|index| values.get(metas + index).map_or(1, |&value| value as usize));
+        Point {
+            metas: values[..metas].to_vec(),
+            mapping: Mapping { warps, stages, cluster, overlap },
+        }
     }
 
     /// `None` unless the config has every block size. A setting that is newer than the config is 1.
@@ -71,16 +75,15 @@ impl Point {
     }
 
     pub(super) fn names(trace: &Trace) -> impl Iterator<Item = &str> {
-        let settings = Mapping::NAMES.into_iter().take(if trace.has_dot() { 3 } else { 1 });
-        trace.metas.iter().map(|meta| meta.name.as_str()).chain(settings)
+        trace.metas.iter().map(|meta| meta.name.as_str()).chain(trace.settings().iter().copied())
     }
 
     pub(super) fn values(&self) -> Vec<i64> {
-        let Mapping { warps, stages, cluster } = self.mapping;
+        let Mapping { warps, stages, cluster, overlap } = self.mapping;
         self.metas
             .iter()
             .copied()
-            .chain([warps, stages, cluster].map(|value| value as i64))
+            .chain([warps, stages, cluster, overlap].map(|value| value as i64))
             .collect()
     }
 }

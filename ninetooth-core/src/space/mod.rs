@@ -61,7 +61,9 @@ impl<'a> Space<'a> {
     ) -> Result<Self> {
         let mut domains: Vec<Vec<_>> =
             trace.metas.iter().map(|meta| meta.values().collect()).collect();
-        domains.extend(settings(machine.target, trace.has_dot()));
+        domains.extend(
+            settings(machine.target, trace.has_dot()).into_iter().take(trace.settings().len()),
+        );
         let mut space =
             Space { trace, binding, machine, domains, inequalities: Vec::new(), tiles: Vec::new() };
         space.derive_inequalities();
@@ -139,14 +141,14 @@ impl<'a> Space<'a> {
 
 /// The values of each setting of the mapping.
 fn settings(target: Target, has_dot: bool) -> Vec<Vec<i64>> {
-    let Target::Gpu(arch) = target else { return vec![vec![1]; if has_dot { 3 } else { 1 }] };
+    let Target::Gpu(arch) = target else { return vec![vec![1]; Mapping::NAMES.len()] };
     if !has_dot {
         return vec![vec![1, 2, 4, 8, 16, 32]];
     }
     // A block has at most 32 warps, and producers are some of them.
-    let (stages, cluster) =
-        (if arch.has_pipelines() { 8 } else { 1 }, if arch.is_hopper() { 2 } else { 1 });
-    vec![vec![1, 2, 4, 8, 16], (1..=stages).collect(), (1..=cluster).collect()]
+    let up_to = |most, offered: bool| (1..=if offered { most } else { 1 }).collect();
+    let [cluster, overlap] = [2, 3].map(|most| up_to(most, arch.is_hopper()));
+    vec![vec![1, 2, 4, 8, 16], up_to(8, arch.has_pipelines()), cluster, overlap]
 }
 
 pub(crate) fn names_meta(expr: &Expr) -> bool {

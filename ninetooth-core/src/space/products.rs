@@ -24,6 +24,8 @@ const COPIES: f64 = 28.0;
 const LATENCY: f64 = 1100.0;
 const LAUNCH: f64 = 2500.0;
 const START: f64 = 90.0;
+/// For each `overlap`, by how much less the element-wise work adds to the products.
+const OVERLAPS: [f64; 3] = [1.0, 1.2, 1.4];
 
 pub struct Model<'a> {
     schedule: &'a Schedule<'a>,
@@ -160,8 +162,9 @@ impl<'a> Model<'a> {
             / if schedule.boxed && outlet > 0 { 50.0 + 10.0 * outlet as f64 } else { 20.0 };
         let besides = (self.lanes / 128.0 + storing) / sharing.min(1.0)
             + self.stalls * LATENCY / 2.0 / together;
-        let program = soft_max([multiplying, fetching, waiting / together.sqrt()])
-            + besides / sharing.clamp(1.0, 1.3);
+        let hiding = sharing.clamp(1.0, 1.3) * OVERLAPS[schedule.overlap(mapping) - 1];
+        let program =
+            soft_max([multiplying, fetching, waiting / together.sqrt()]) + besides / hiding;
         let bus = self.traffic / machine.processors as f64 / BUS_SHARE * CYCLES_PER_MICROSECOND;
         // Each further warp repeats some reads, and meets the others at every barrier.
         let program = program * (1.0 + 0.002 * warps + 0.03 / mapping.stages as f64);

@@ -87,11 +87,9 @@ impl Space<'_> {
             let mut schedules = schedules.iter().flatten();
             let stages =
                 schedules.clone().any(|own| !own.rings.is_empty()).then_some(point.mapping.stages);
-            seen.insert((
-                point.mapping.warps,
-                stages,
-                schedules.any(|own| own.cluster(point.mapping) > 1),
-            ))
+            let overlap = schedules.clone().map(|own| own.overlap(point.mapping)).max();
+            let clustered = schedules.any(|own| own.cluster(point.mapping) > 1);
+            seen.insert((point.mapping.warps, stages, clustered, overlap))
         };
         let rank = |point: &Point| {
             let mapping @ Mapping { warps, .. } = point.mapping;
@@ -107,7 +105,7 @@ impl Space<'_> {
 }
 
 /// At most `count` configs to race: the model's best, and a seeded sample of those that it thinks
-/// are not far behind. Of those that differ only in their stages, its favourite stands for all.
+/// are not far behind. Of those that differ only in their stages and overlap, its favourite stands for all.
 pub fn shortlist(ranked: &[Ranked], count: usize) -> Vec<Point> {
     let mut ranked: Vec<_> = ranked.iter().collect();
     if ranked.len() > count {
@@ -123,12 +121,15 @@ pub fn shortlist(ranked: &[Ranked], count: usize) -> Vec<Point> {
     ranked.into_iter().chain(rest).take(count).map(|ranked| ranked.point.clone()).collect()
 }
 
-/// A config, and those that differ from it only in their stages.
+/// A config, and those that differ from it only in their stages, or only in their overlap.
 pub fn siblings(ranked: &[Ranked], point: &Point) -> Vec<Point> {
     let points = ranked.iter().map(|ranked| &ranked.point);
-    points.filter(|other| family(other) == family(point)).cloned().collect()
+    let near = |other: Mapping| {
+        other.stages == point.mapping.stages || other.overlap == point.mapping.overlap
+    };
+    points.filter(|other| family(other) == family(point) && near(other.mapping)).cloned().collect()
 }
 
 fn family(point: &Point) -> (&[i64], Mapping) {
-    (&point.metas, Mapping { stages: 0, ..point.mapping })
+    (&point.metas, Mapping { stages: 0, overlap: 0, ..point.mapping })
 }

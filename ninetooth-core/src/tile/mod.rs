@@ -13,6 +13,8 @@ mod print;
 mod rewrite;
 mod verify;
 
+use rustc_hash::FxHashSet;
+
 pub use builder::{Builder, Region};
 pub use rewrite::{Pass, inline, rewrite};
 pub use verify::verify;
@@ -179,6 +181,12 @@ impl Function {
         self.body.has_dot()
     }
 
+    /// The bodies of the counted loops that have a [chain](Block::chain).
+    pub fn chains(&self) -> Vec<&Block> {
+        let counted = self.statements().into_iter().filter(|own| matches!(own.op, Op::For { .. }));
+        counted.flat_map(|own| own.op.blocks()).filter(|body| body.chain().is_some()).collect()
+    }
+
     /// How often each value is read or yielded.
     pub fn use_counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.types.len()];
@@ -200,6 +208,25 @@ impl Block {
         let mut found = false;
         self.walk(&mut |statement| found |= matches!(statement.op, Op::Dot { .. }));
         found
+    }
+
+    /// Its products, if it has just two, and the second's left factor follows from the first.
+    pub fn chain(&self) -> Option<[&Statement; 2]> {
+        let multiplies = |own: &&Statement| {
+            matches!(own.op, Op::Dot { .. }) || own.op.blocks().into_iter().any(Block::has_dot)
+        };
+        let [first, last]: [_; 2] =
+            Vec::from_iter(self.statements.iter().filter(multiplies)).try_into().ok()?;
+        let (Op::Dot { .. }, Op::Dot { operands: [left, ..], .. }) = (&first.op, &last.op) else {
+            return None;
+        };
+        let mut following: FxHashSet<_> = first.results.iter().collect();
+        for statement in &self.statements {
+            if statement.uses().iter().any(|used| following.contains(used)) {
+                following.extend(&statement.results);
+            }
+        }
+        following.contains(left).then_some([first, last])
     }
 
     /// Visits every statement, each before those inside it.

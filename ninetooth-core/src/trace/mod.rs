@@ -86,6 +86,12 @@ impl Trace {
         self.stages.iter().any(|stage| stage.function.has_dot())
     }
 
+    /// The names of the settings that its configs have besides block sizes.
+    pub fn settings(&self) -> &'static [&'static str] {
+        let chains = || self.stages.iter().any(|stage| !stage.function.chains().is_empty());
+        &Mapping::NAMES[..if self.has_dot() { 3 + usize::from(chains()) } else { 1 }]
+    }
+
     /// An expression in the names that the user gave.
     pub fn show(&self, expr: &Expr) -> String {
         show(expr, &self.signature, &self.metas)
