@@ -41,6 +41,11 @@ fn skipped_without_cc() -> bool {
     )
 }
 
+fn cc(folder: &TempDir, line: &str) {
+    let output = Command::new("cc").args(line.split(' ')).current_dir(folder).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
 fn export<S: Copy>(
     name: &str,
     samples: &[S],
@@ -74,11 +79,8 @@ impl Loaded {
         let strict = format!(
             "-std=c11 -O1 -Wall -Wextra -Wpedantic -Wno-overlength-strings -Werror -fPIC -c {name}.c"
         );
-        for line in [strict, format!("-shared -fPIC -o launcher.so {name}.o {driver}")] {
-            let output =
-                Command::new("cc").args(line.split(' ')).current_dir(&folder).output().unwrap();
-            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        }
+        cc(&folder, &strict);
+        cc(&folder, &format!("-shared -fPIC -o launcher.so {name}.o {driver}"));
         let device = if on_gpu() { hardware() } else { simulated_device("sm_90a")? };
         if !on_gpu() {
             // The simulator runs what it has compiled itself, which must be the same code.
@@ -293,6 +295,23 @@ fn the_same_input_gives_the_same_bytes_and_another_another_symbol() -> Result<()
     for (name, text) in first.files().filter(|(name, _)| name.ends_with(".ptx")) {
         assemble(text, name.split('.').nth(1).unwrap());
     }
+    Ok(())
+}
+
+#[test]
+fn the_example_in_c_needs_only_the_driver() -> Result<()> {
+    if skipped_without_cc() || skipped_without_gpu() {
+        return Ok(());
+    }
+    let sample =
+        |device: &Device, d| alloc::silu_and_mul(&Tensor::<bf16>::empty(device, [1, d])?).map(drop);
+    let folder = tempfile::tempdir().unwrap();
+    export("silu_and_mul", &[128], sample)?.write(&folder)?;
+    std::fs::write(folder.path().join("main.c"), include_str!("../../examples/exported.c"))
+        .unwrap();
+    cc(&folder, "-O1 main.c silu_and_mul.c -l:libcuda.so.1");
+    let output = Command::new(folder.path().join("a.out")).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "0 and 10: right\n", "{output:?}");
     Ok(())
 }
 

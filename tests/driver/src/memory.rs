@@ -159,6 +159,18 @@ unsafe extern "C" fn cuMemcpyDtoHAsync_v2(
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyHtoD_v2(to: u64, from: *const u8, bytes: usize) -> CUresult {
+    // SAFETY: as the caller promises.
+    unsafe { cuMemcpyHtoDAsync_v2(to, from, bytes, 0) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyDtoH_v2(to: *mut u8, from: u64, bytes: usize) -> CUresult {
+    // SAFETY: as the caller promises.
+    unsafe { cuMemcpyDtoHAsync_v2(to, from, bytes, 0) }
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: Handle) -> CUresult {
     let copy = move |driver: &mut Driver| {
         let (global, mut staged) = (&mut driver.memory.global, vec![0; bytes]);
