@@ -29,6 +29,9 @@ use crate::tile::{Block, Function, Op, Statement, Value};
 /// Warps that produce: a warpgroup, which is what can give registers away.
 pub const PRODUCERS: usize = 4;
 
+/// Bytes of shared memory that second slots leave to the barriers and the outlets.
+const SPARE: usize = 34 << 10;
+
 /// The part of a config that is no block size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Mapping {
@@ -139,9 +142,15 @@ impl<'a> Schedule<'a> {
         self.rings.iter().flat_map(|ring| &ring.tiles).find(|tile| tile.value == value)
     }
 
-    /// Slots in a ring. One that is filled once for each program, beside a loop, needs just one.
+    /// Slots in a ring. One that is filled once for each program, beside a loop, has a second if there is
+    /// room. With one, no load of the next program starts until this one's loop has ended.
     pub fn depth(&self, ring: &Ring<'_>, stages: usize) -> usize {
-        if ring.looped || self.rings.iter().all(|ring| !ring.looped) { stages } else { 1 }
+        if ring.looped || self.rings.iter().all(|ring| !ring.looped) {
+            return stages;
+        }
+        let doubled =
+            self.rings.iter().map(|own| own.slot_bytes() * if own.looped { stages } else { 2 });
+        if doubled.sum::<usize>() + SPARE <= self.arch.shared_limit() { stages.min(2) } else { 1 }
     }
 
     /// The bytes of all rings, and then of all barriers, of which the batons come first.

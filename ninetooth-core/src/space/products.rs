@@ -11,7 +11,7 @@ use super::cost::BUS_SHARE;
 use super::runs::for_each_run;
 use crate::layout::{LANE_BITS, PERIOD, Unit};
 use crate::passes::evaluate;
-use crate::schedule::{Mapping, PRODUCERS, Product, Schedule};
+use crate::schedule::{Mapping, PRODUCERS, Product, Ring, Schedule};
 use crate::tile::{Op, Statement, TileType};
 use crate::{Result, ensure};
 
@@ -165,6 +165,9 @@ impl<'a> Model<'a> {
         let hiding = sharing.clamp(1.0, 1.3) * OVERLAPS[schedule.overlap(mapping) - 1];
         let program =
             soft_max([multiplying, fetching, waiting / together.sqrt()]) + besides / hiding;
+        let holds_up = |ring: &Ring<'_>| !ring.looped && schedule.depth(ring, mapping.stages) == 1;
+        let program =
+            program + if schedule.rings.iter().any(holds_up) { LATENCY / together } else { 0.0 };
         let bus = self.traffic / machine.processors as f64 / BUS_SHARE * CYCLES_PER_MICROSECOND;
         // Each further warp repeats some reads, and meets the others at every barrier.
         let program = program * (1.0 + 0.002 * warps + 0.03 / mapping.stages as f64);
