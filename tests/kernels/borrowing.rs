@@ -106,6 +106,7 @@ fn kernels_run_on_cudarcs_contexts_streams_and_slices() -> Result<()> {
     if skipped_without_gpu() {
         return Ok(());
     }
+    let _alone = alone_in_context();
     let (primary, expected) = (CudaContext::new(0).unwrap(), [9, -1, -2, 9, -3, -4, 9]);
     for stream in [primary.new_stream().unwrap(), primary.default_stream()] {
         assert_eq!(negate_on(&hardware(), &stream)?, expected);
@@ -134,12 +135,11 @@ fn the_callers_capture_gets_the_models_config_and_keeps_its_tensors() -> Result<
     if skipped_without_gpu() {
         return Ok(());
     }
-    let folder = tempfile::tempdir().unwrap();
+    let (_alone, folder) = (alone_in_context(), tempfile::tempdir().unwrap());
     let device = builder().cache_dir(folder.path()).tune(Tune::On).build()?;
     let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
     let (x, mut total) = (counting::<f32>(&device, &[100])?, Tensor::<f32>::zeros(&device, [])?);
     let adopted = device.adopt_stream(&stream)?;
-    let _alone = alone_in_context();
     stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
     adopted.scope(|_| ops::sum(&alloc::add(&x, &x)?, None, &mut total))?;
     let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
@@ -158,12 +158,11 @@ fn other_work_on_the_capturing_thread_does_not_spoil_the_capture() -> Result<()>
     if skipped_without_gpu() {
         return Ok(());
     }
-    let folder = tempfile::tempdir().unwrap();
+    let (_alone, folder) = (alone_in_context(), tempfile::tempdir().unwrap());
     let open = || builder().cache_dir(folder.path()).tune(Tune::On).max_configs(2).build();
     let (device, stream) = (open()?, CudaContext::new(0).unwrap().new_stream().unwrap());
     let (x, mut out) = (counting::<i32>(&device, &[4])?, Tensor::zeros(&device, [4])?);
     let adopted = device.adopt_stream(&stream)?;
-    let _alone = alone_in_context();
     stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
     adopted.scope(|_| ops::add(&x, &x, &mut out))?;
     // Outside the scope this tunes, allocates, waits and frees, and the second time it unloads too.

@@ -120,6 +120,8 @@ fn graphs_and_tuning_survive_another_thread_synchronising_the_context() -> Resul
             .spawn(|| (1..50).try_for_each(|length| alloc::neg(&x.slice(0, ..length)?).map(drop)));
         while !work.is_finished() {
             context.synchronize().unwrap();
+            // Without a pause it starves the other thread of the driver's lock.
+            std::thread::sleep(std::time::Duration::from_micros(50));
         }
         work.join().unwrap()
     })?;

@@ -37,7 +37,8 @@ pub fn skipped_without(present: bool, what: &str) -> bool {
     !present
 }
 
-/// Waiting for a whole context spoils any capture in it, so tests that do either take turns.
+/// Waiting for a whole context spoils any capture in it, so tests that do either take turns. cudarc waits
+/// so when it makes a context's first stream.
 pub fn alone_in_context() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
