@@ -3,7 +3,7 @@
 //! Each has a barrier, whose phase ends when all warps of the one before have passed the baton on.
 
 use super::Lowering;
-use super::rings::BARRIER;
+use crate::schedule::BARRIER;
 use crate::thread::Operand::Immediate;
 use crate::thread::*;
 

@@ -7,15 +7,12 @@ use std::rc::Rc;
 use super::panels::Stored;
 use super::{Fragment, Lowering};
 use crate::layout::Unit;
-use crate::schedule::{Ring, Staged};
+use crate::schedule::{BARRIER, Ring, Staged};
 use crate::thread::Operand::Immediate;
 use crate::thread::*;
 use crate::tile::Statement;
 
 const WORD: Type = Type::Unsigned(32);
-
-/// Bytes from one barrier to the next. A slot's "empty" follows its "full".
-pub const BARRIER: usize = 8;
 
 /// A role's place in a ring.
 pub struct Cursor {
@@ -38,13 +35,9 @@ impl<'a> Lowering<'a> {
     /// Where a ring's first slot and first barrier are, and how many slots it has.
     fn place_of_ring(&self, ring: usize) -> [usize; 3] {
         let (schedule, stages) = (self.schedule, self.mapping.stages);
-        let start = [0, schedule.ring_bytes(stages)[0] + schedule.baton_bytes()];
-        let [tiles, barriers] =
-            schedule.rings[..ring].iter().fold(start, |[tiles, barriers], earlier| {
-                let depth = schedule.depth(earlier, stages);
-                [tiles + depth * earlier.slot_bytes(), barriers + depth * 2 * BARRIER]
-            });
-        [tiles, barriers, schedule.depth(&schedule.rings[ring], stages)]
+        let [all_tiles, _] = schedule.ring_bytes(stages);
+        let [tiles, barriers] = schedule.bytes_before(ring, stages);
+        [tiles, all_tiles + barriers, schedule.depth(&schedule.rings[ring], stages)]
     }
 
     /// The blocks that each get all of a ring's common tiles.

@@ -29,6 +29,9 @@ use crate::tile::{Block, Function, Op, Statement, Value};
 /// Warps that produce: a warpgroup, which is what can give registers away.
 pub const PRODUCERS: usize = 4;
 
+/// Bytes from one barrier to the next. A slot's "empty" follows its "full".
+pub const BARRIER: usize = 8;
+
 /// Bytes of shared memory that second slots leave to the barriers and the outlets.
 const SPARE: usize = 34 << 10;
 
@@ -155,9 +158,14 @@ impl<'a> Schedule<'a> {
 
     /// The bytes of all rings, and then of all barriers, of which the batons come first.
     pub fn ring_bytes(&self, stages: usize) -> [usize; 2] {
-        let slots = self.rings.iter().map(|ring| (ring, self.depth(ring, stages)));
+        self.bytes_before(self.rings.len(), stages)
+    }
+
+    /// The same, of only the first `count` rings.
+    pub fn bytes_before(&self, count: usize, stages: usize) -> [usize; 2] {
+        let slots = self.rings[..count].iter().map(|ring| (ring, self.depth(ring, stages)));
         slots.fold([0, self.baton_bytes()], |[data, barriers], (ring, depth)| {
-            [data + depth * ring.slot_bytes(), barriers + 16 * depth]
+            [data + depth * ring.slot_bytes(), barriers + depth * 2 * BARRIER]
         })
     }
 
