@@ -27,6 +27,15 @@ use tracing_subscriber::filter::LevelFilter;
 /// The exit code is 0 on success, 1 on an error, and 2 for a command line that makes no sense.
 #[derive(Parser)]
 #[command(name = "ninetooth", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Report each compile and each winner on the standard error. Twice: each candidate's time too
+    #[arg(short, long, global = true, action = clap::ArgAction::Count)]
+    verbose: u8,
+}
+
+#[derive(clap::Subcommand)]
 enum Command {
     /// Check and time the operators of a list of workloads
     Bench(bench::Options),
@@ -48,14 +57,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    let Arguments { command, verbose } = Arguments::parse();
+    let levels = [LevelFilter::WARN, LevelFilter::DEBUG, LevelFilter::TRACE];
     tracing_subscriber::fmt()
-        .with_max_level(LevelFilter::WARN)
+        .with_max_level(levels[usize::from(verbose.min(2))])
         .without_time()
         .with_target(false)
         .with_writer(io::stderr)
         .init();
     let out = &mut io::stdout().lock();
-    let outcome = match Command::parse() {
+    let outcome = match command {
         Command::Bench(options) => bench::main(&options, out),
         Command::Ptx(options) => ptx::main(&options, out),
         Command::Explain(options) => explain::main(&options, out),

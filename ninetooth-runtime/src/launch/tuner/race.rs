@@ -95,6 +95,10 @@ impl Tuner<'_, '_> {
                 }
             }
             runners.sort_by(|a, b| a.median().total_cmp(&b.median()));
+            for runner in &runners {
+                let (config, micros) = (runner.point.config(self.trace), runner.median());
+                tracing::trace!(kernel = self.trace.name, %config, micros, timings, "timed");
+            }
             let best = runners.first().map_or(0.0, Runner::median);
             runners.retain(|runner| runner.median() <= best * slack);
             runners.truncate(most);
