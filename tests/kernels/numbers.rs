@@ -318,7 +318,7 @@ fn bit_casts_and_wrapping_keep_bits() {
 /// The bounds of `docs/language.md`, in units of the type's epsilon times the result.
 fn check_functions<T: Float>(device: &Device) -> Result<()> {
     type Case<T> = (fn(Tile<T>, Tile<T>) -> Tile<T>, fn(f64, f64) -> f64, fn(f64, f64) -> f64);
-    let cases: [Case<T>; 12] = [
+    let cases: [Case<T>; 14] = [
         (|x, _| x.rsqrt(), |x, _| x.sqrt().recip(), |_, _| 3.0),
         (|x, _| x.exp2(), |x, _| x.exp2(), |_, _| 3.0),
         (|x, _| x.exp(), |x, _| x.exp(), |_, _| 3.0),
@@ -330,6 +330,17 @@ fn check_functions<T: Float>(device: &Device) -> Result<()> {
         (|x, _| x.erf(), |x, _| libm::erf(x), |_, _| 3.0),
         (|x, _| x.erfc(), |x, _| libm::erfc(x), |x, _| 6.0 + 2.0 * x.clamp(0.0, 28.0).powi(2)),
         (|x, _| x.sigmoid(), |x, _| 1.0 / (1.0 + (-x).exp()), |x, _| 4.0 - x.clamp(-800.0, 0.0)),
+        // The tails of these two have all their digits.
+        (
+            |x, _| (x * 0.75).tanh() + 1.0,
+            |x, _| 2.0 / (1.0 + (-1.5 * x).exp()),
+            |x, _| 4.0 - 2.0 * x.clamp(-800.0, 0.0),
+        ),
+        (
+            |x, _| 1.0 + x.erf(),
+            |x, _| libm::erfc(-x),
+            |x, _| 6.0 + 2.0 * x.clamp(-28.0, 0.0).powi(2),
+        ),
         (|x, y| x.pow(y), f64::powf, |x, y| 3.0 + (2.0 * (y * x.abs().log2()).abs()).min(3000.0)),
     ];
     let (epsilon, least) = if T::DTYPE == DType::F32 {

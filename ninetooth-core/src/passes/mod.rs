@@ -8,6 +8,7 @@ mod absorb;
 mod accumulate;
 mod contiguity;
 mod formula;
+mod idioms;
 mod interior;
 mod maths;
 mod networks;
@@ -67,6 +68,7 @@ impl Program {
     pub fn legalised(&self, target: Target) -> Program {
         let function = rewrite(&self.with_bare_products().function, &peel::Peel);
         let function = rewrite(&function, &networks::Networks { target });
+        let function = rewrite(&function, &idioms::Idioms);
         let function = rewrite(&function, &promote::Promote { target });
         let function = rewrite(&function, &maths::Maths { target });
         Program { function, grid: self.grid.clone(), tensors: self.tensors.clone() }

@@ -1,0 +1,47 @@
+//! Sums that lose their digits where the terms nearly cancel, as one function that does not.
+//!
+//! Both are how textbooks write GELU, and the function is also the quicker.
+
+use std::f64::consts::LOG2_E;
+
+use super::formula::build;
+use crate::element::{DType, Operator};
+use crate::symbolic::Expr;
+use crate::tile::{Builder, Op, Pass, Value};
+
+pub struct Idioms;
+
+impl Pass for Idioms {
+    fn expand(&self, builder: &mut Builder, op: &Op, _: &[Expr]) -> Option<Vec<Value>> {
+        let Op::Map(Operator::Add, terms) = op else { return None };
+        let dtype =
+            Some(builder.dtype(terms[0])).filter(|own| matches!(own, DType::F32 | DType::F64))?;
+        let one =
+            terms.iter().position(|&term| builder.as_constant(term) == Some(dtype.encode(1.0)))?;
+        let Op::Map(function, operands) = builder.definition(terms[1 - one])?.clone() else {
+            return None;
+        };
+        let rough = function == Operator::Tanh && dtype == DType::F32;
+        // A constant factor of the argument joins the one that it gets here.
+        let (argument, factor) =
+            scaled(builder, operands[0]).filter(|_| rough).unwrap_or((operands[0], 1.0));
+        build(builder, &[argument], |operands| match function {
+            _ if rough => {
+                let decay = (operands[0] * (-2.0 * LOG2_E * factor)).apply(Operator::Exp2, &[]);
+                Some(decay.fma(0.5, 0.5).apply(Operator::RoughRecip, &[]))
+            }
+            Operator::Tanh => Some((operands[0] * 2.0).apply(Operator::Sigmoid, &[]) * 2.0),
+            Operator::Erf => Some((-operands[0]).apply(Operator::Erfc, &[])),
+            _ => None,
+        })
+    }
+}
+
+/// The other factor of a product with a moderate constant, and that constant.
+fn scaled(builder: &Builder, product: Value) -> Option<(Value, f64)> {
+    let Op::Map(Operator::Mul, factors) = builder.definition(product)? else { return None };
+    (0..2).find_map(|side| {
+        let constant = f64::from(f32::from_bits(builder.as_constant(factors[side])? as u32));
+        (1e-9..1e9).contains(&constant.abs()).then_some((factors[1 - side], constant))
+    })
+}
