@@ -105,7 +105,7 @@ impl Space<'_> {
 }
 
 /// At most `count` configs to race: the model's best, and a seeded sample of those that it thinks
-/// are not far behind. Of those that differ only in their stages and overlap, its favourite stands for all.
+/// are not far behind. Of those with the same block sizes and warps, its favourite stands for all.
 pub fn shortlist(ranked: &[Ranked], count: usize) -> Vec<Point> {
     let mut ranked: Vec<_> = ranked.iter().collect();
     if ranked.len() > count {
@@ -121,15 +121,15 @@ pub fn shortlist(ranked: &[Ranked], count: usize) -> Vec<Point> {
     ranked.into_iter().chain(rest).take(count).map(|ranked| ranked.point.clone()).collect()
 }
 
-/// A config, and those that differ from it only in their stages, or only in their overlap.
+/// A config, and those of its family that differ from it in at most one setting.
 pub fn siblings(ranked: &[Ranked], point: &Point) -> Vec<Point> {
-    let points = ranked.iter().map(|ranked| &ranked.point);
-    let near = |other: Mapping| {
-        other.stages == point.mapping.stages || other.overlap == point.mapping.overlap
+    let changes = |other: &Point| {
+        other.values().into_iter().zip(point.values()).filter(|(a, b)| a != b).count()
     };
-    points.filter(|other| family(other) == family(point) && near(other.mapping)).cloned().collect()
+    let points = ranked.iter().map(|ranked| &ranked.point);
+    points.filter(|other| family(other) == family(point) && changes(other) <= 1).cloned().collect()
 }
 
-fn family(point: &Point) -> (&[i64], Mapping) {
-    (&point.metas, Mapping { stages: 0, overlap: 0, ..point.mapping })
+fn family(point: &Point) -> (&[i64], usize) {
+    (&point.metas, point.mapping.warps)
 }

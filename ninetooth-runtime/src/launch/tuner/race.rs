@@ -21,7 +21,7 @@ use crate::tensor::Storage;
 const SAMPLE: (f64, f64) = (400.0, 2000.0);
 
 /// In each round: the timings of each runner, then how many go on, and how far behind they may be.
-const ROUNDS: [(usize, usize, f64); 3] = [(1, 8, 1.25), (2, 4, 1.05), (4, 1, 1.0)];
+const ROUNDS: [(usize, usize, f64); 3] = [(2, 8, 1.25), (2, 4, 1.05), (4, 1, 1.0)];
 
 /// The winner, and its time in microseconds.
 pub type Outcome = (Point, Option<f64>);
