@@ -5,7 +5,9 @@
 pub use ninetooth_core::language::{Evaluation, evaluate};
 
 use crate::traits::Sizes;
-use crate::{Element, Shape, Sym, View, ViewMut, Windows, block_size, block_size_in};
+use crate::{
+    Element, Shape, Sym, View, ViewMut, Windows, block_size, block_size_among, block_size_in,
+};
 
 /// For element-wise kernels: each program gets `"block"` elements, in row-major order.
 #[track_caller]
@@ -66,7 +68,10 @@ pub fn matrix_product<T: Element, U: Element, V: Element, A, B, C>(
     b: View<U, B>,
     c: View<V, C>,
 ) -> (View<T, A>, View<U, B>, View<V, C>) {
-    let (bm, bn, bk) = (block_size_in("bm", 1..=8192), block_size("bn"), block_size("bk"));
+    // Fine steps let some width fill the last wave of programs, whatever the size.
+    let widths = [16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512, 1024, 2048];
+    let (bm, bn, bk) =
+        (block_size_in("bm", 1..=8192), block_size_among("bn", &widths), block_size("bk"));
     let c = matrices(c, (bm, bn));
     let a = along(matrices(a, (bm, bk)), -1).expand(c.shape());
     let b = along(matrices(b, (bk, bn)), -2).expand(c.shape());

@@ -12,8 +12,8 @@ pub use half::{bf16, f16};
 pub use ninetooth_core::element::{Atomic, DType, Element, Float, Integer, Logical, Number};
 pub use ninetooth_core::language::{
     Read, Shape, Sym, Tile, View, ViewMut, Windows, Write, apply, arange, block_size,
-    block_size_in, dot, dot_tf32, full, philox, program_id, random, random_normal, reduce, scalar,
-    scan, scratch, select, tunable, zeros,
+    block_size_among, block_size_in, dot, dot_tf32, full, philox, program_id, random,
+    random_normal, reduce, scalar, scan, scratch, select, tunable, zeros,
 };
 pub use ninetooth_core::space::Config;
 pub use ninetooth_core::{Error, ErrorKind, Result};
@@ -28,8 +28,8 @@ pub mod prelude {
     pub use crate::{
         Config, Device, Element, F8E4M3, F8E5M2, Float, Integer, Number, Shape, Sym, Tensor, Tile,
         View, ViewMut, Windows, application, apply, arange, arrange, bf16, block_size,
-        block_size_in, dot, dot_tf32, f16, full, host, kernel, program_id, random, random_normal,
-        reduce, require, scalar, scan, scratch, select, tunable, zeros,
+        block_size_among, block_size_in, dot, dot_tf32, f16, full, host, kernel, program_id,
+        random, random_normal, reduce, require, scalar, scan, scratch, select, tunable, zeros,
     };
 }
 

@@ -3,7 +3,7 @@
 use crate::compiled::CompiledStage;
 use crate::lower::{Movement, Narrowed, Route, movements};
 use crate::passes::IndexWidth;
-use crate::space::{Binding, Census, Space};
+use crate::space::{Binding, Census, Space, is_doubling};
 use crate::symbolic::Var;
 use crate::trace::{Source, Trace};
 use crate::{Compiled, commas};
@@ -24,7 +24,11 @@ pub fn space(trace: &Trace, binding: &Binding, space: &Space<'_>, ranked: usize)
     let all =
         domains.iter().fold(1, |all: u128, (_, values)| all.saturating_mul(values.len() as u128));
     let domain = |(name, values): &(String, Vec<i64>)| match &values[..] {
-        [first, second, _, .., last] => format!("{name} in {first}, {second} ... {last}"),
+        [first, second, _, .., last]
+            if is_doubling(values) || last - first < values.len() as i64 =>
+        {
+            format!("{name} in {first}, {second} ... {last}")
+        }
         values => format!("{name} in {}", commas(values)),
     };
     text += &format!(

@@ -12,7 +12,8 @@ pub fn mm<T: Number, U: Number>(
     #[shape(k, n)] b: &Tensor<T>,
     #[shape(m, n)] c: &mut Tensor<U>,
 ) {
-    let (bm, bn, bk) = (block_size("bm"), block_size("bn"), block_size("bk"));
+    let widths = [16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512, 1024, 2048];
+    let (bm, bn, bk) = (block_size("bm"), block_size_among("bn", &widths), block_size("bk"));
     let c = c.tile((bm, bn));
     let a = a.tile((bm, bk)).tile((1, ..)).expand((.., c.size(1))).inner(|a| a.squeeze(0));
     let b = b.tile((bk, bn)).tile((.., 1)).expand((c.size(0), ..)).inner(|b| b.squeeze(1));
@@ -112,6 +113,19 @@ fn clusters_share_tiles_even_where_the_grid_is_odd() {
         let configs = [[128, 128, 64, 8, 3, 2], [64, 128, 32, 8, 2, 2], [64, 16, 128, 4, 2, 2]];
         check::<bf16, bf16>(device, [300, 136, 136], [Lie::Rows; 3], only(&configs))?;
         check::<f16, f32>(device, [130, 72, 200], [Lie::Columns; 3], only(&configs[1..]))
+    });
+}
+
+/// Each block runs whole and ragged programs by turns, with fewer and with more turns than slots, so a
+/// slot's missing part has held data, other zeros, and the same zeros.
+#[test]
+fn what_a_ragged_tile_lacks_is_zero_whatever_its_slot_held() {
+    use Lie::*;
+    on_each_device(|device| {
+        let m = if on_real_gpu() { 9001 } else { 201 };
+        let configs = [[64, 96, 32, 4, 3, 1], [64, 192, 64, 4, 2, 2], [128, 48, 16, 8, 4, 2]];
+        check::<f16, f16>(device, [m, 200, 72], [Rows; 3], only(&configs))?;
+        check::<bf16, bf16>(device, [m, 101, 9], [Columns, Columns, Askew], only(&configs[..2]))
     });
 }
 
@@ -303,7 +317,7 @@ fn hopper_gets_boxes_and_falls_back_by_itself() {
     let words =
         ["wgmma", "cp.async.bulk.tensor", "multicast", "cp.async.c", "mma.sync", "ldmatrix", "fma"];
     assert_eq!(has(ptx("sm_90a", 4096), &words), [true, true, true, false, false, false, false]);
-    assert_eq!(has(ptx("sm_90a", 4098), &words), [true, false, false, true, false, false, false]);
+    assert_eq!(has(ptx("sm_90a", 4098), &words), [true, false, false, true, false, true, false]);
     assert_eq!(has(ptx("sm_80", 4096), &words), [false, false, false, true, true, true, false]);
     assert_eq!(has(ptx("sm_120", 4096), &words), [false, false, false, true, true, true, false]);
     assert_eq!(has(ptx("sm_75", 4096), &words), [false, false, false, false, false, false, true]);

@@ -10,7 +10,7 @@ mod planner;
 
 use std::cmp::Reverse;
 
-use crate::thread::Kernel;
+use crate::thread::{Kernel, TensorMap};
 use crate::{Compiled, Hash, Result, commas, ensure};
 use header::{Interface, comment};
 
@@ -121,13 +121,11 @@ fn stage(kernel: &Kernel, entry: &str) -> String {
     let Kernel { threads, shared_bytes, cluster, persistent, parameters, maps, .. } = kernel;
     let list = |values: &[usize]| if values.is_empty() { "0".to_owned() } else { commas(values) };
     let described = maps.iter().map(|map| {
-        let [sizes, strides, extents] =
-            [&map.sizes, &map.strides, &map.extents].map(|values| list(values));
+        let TensorMap { pointer, element_bytes, columns, rows, .. } = map;
+        let ([sizes, strides], rank) =
+            ([&map.sizes, &map.strides].map(|own| list(own)), map.sizes.len());
         format!(
-            "{{{}, {}, {}, {{{sizes}}}, {{{strides}}}, {{{extents}}}}}",
-            map.pointer,
-            map.sizes.len(),
-            map.element_bytes
+            "{{{pointer}, {rank}, {element_bytes}, {columns}, {rows}, {{{sizes}}}, {{{strides}}}}}"
         )
     });
     let described = if maps.is_empty() { "{0}".to_owned() } else { commas(described) };

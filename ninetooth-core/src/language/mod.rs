@@ -27,7 +27,9 @@ pub use evaluate::{Evaluation, evaluate};
 pub use operators::{Compare, Equate, Logic, Operand, Unify};
 pub use random::{philox, random, random_normal};
 pub use sizes::{Shape, Sizes, Span};
-pub use sym::{Size, Sym, block_size, block_size_in, program_id, require_that, tunable};
+pub use sym::{
+    Size, Sym, block_size, block_size_among, block_size_in, program_id, require_that, tunable,
+};
 pub use tile::{Tile, arange, full, scalar, zeros};
 pub use view::{Read, View, ViewMut, Windows, Writable, Write, scratch};
 pub use view_access::{Index, Indices, Storable};

@@ -1,12 +1,13 @@
 //! Symbolic integers.
 
+use std::collections::BTreeSet;
 use std::ops::{Add, Div, Mul, Neg, RangeInclusive, Rem, Sub};
 
 use super::Tile;
 use crate::arrange::Requirement;
 use crate::element::{Integer, Number};
 use crate::symbolic::{Expr, Var};
-use crate::trace::{Handle, Meta, Object, with};
+use crate::trace::{Among, Handle, Meta, Object, with};
 use crate::{ensure, error, limits};
 
 /// An integer that the compiler reasons about: a size, a block size, a loop's counter, a `usize`
@@ -50,19 +51,28 @@ pub fn block_size(name: &str) -> Sym {
 /// A block size for the tuner to choose among the powers of two within `bounds`.
 #[track_caller]
 pub fn block_size_in(name: &str, bounds: RangeInclusive<usize>) -> Sym {
-    meta(name, bounds, true)
+    meta(name, bounds, Among::PowersOfTwo)
+}
+
+/// A block size for the tuner to choose among these. Sizes that are 1, 3, 5 or 7 times a power of two
+/// waste no lanes.
+#[track_caller]
+pub fn block_size_among(name: &str, sizes: &[usize]) -> Sym {
+    let sizes: BTreeSet<_> = sizes.iter().copied().collect();
+    let bounds = *sizes.first().unwrap_or(&1)..=*sizes.last().unwrap_or(&0);
+    meta(name, bounds, Among::Listed(sizes.into_iter().map(|size| size as i64).collect()))
 }
 
 /// A value for the tuner to choose among all integers within `bounds`.
 #[track_caller]
 pub fn tunable(name: &str, bounds: RangeInclusive<usize>) -> Sym {
-    meta(name, bounds, false)
+    meta(name, bounds, Among::All)
 }
 
 #[track_caller]
-fn meta(name: &str, bounds: RangeInclusive<usize>, power_of_two: bool) -> Sym {
+fn meta(name: &str, bounds: RangeInclusive<usize>, among: Among) -> Sym {
     let [lower, upper] = [bounds.start(), bounds.end()].map(|&end| end.min(1 << 62) as i64);
-    let meta = Meta { name: name.to_owned(), lower, upper, power_of_two };
+    let meta = Meta { name: name.to_owned(), lower, upper, among };
     Sym(with(|tracer| tracer.meta(meta).map(|symbol| tracer.add(Object::Sym(symbol)))))
 }
 

@@ -14,6 +14,7 @@ pub struct Panels {
     pub tile: Points,
     /// The contiguous axis.
     pub inner: usize,
+    pub count: usize,
     pub row_bytes: usize,
     pub panel_bytes: usize,
     /// From a point to its offset in bytes.
@@ -34,10 +35,12 @@ impl Panels {
             (plain ^ (plain >> 3 & (row_bytes - 1) & 0x70)) as u64
         };
         let offsets = LinearMap::new(bits(tile.all()).map(offset).collect());
-        let bytes = (length * size / row_bytes - 1) * panel_bytes + rows * row_bytes;
+        let count = length * size / row_bytes;
+        let bytes = (count - 1) * panel_bytes + rows * row_bytes;
         Panels {
             tile,
             inner,
+            count,
             row_bytes,
             panel_bytes,
             offsets,

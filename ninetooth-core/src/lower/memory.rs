@@ -14,7 +14,7 @@ use crate::layout::{Layout, LinearMap, bits};
 use crate::passes::Contiguity;
 use crate::symbolic::Expr;
 use crate::thread::*;
-use crate::tile::{Access, Statement, Value};
+use crate::tile::{Access, Statement};
 
 /// Lanes that move in one instruction.
 pub struct Vector {
@@ -74,9 +74,15 @@ impl<'a> Lowering<'a> {
         self.homes.insert(result, fragment);
     }
 
-    pub(super) fn store(&mut self, statement: &'a Statement, access: &Access, value: Value) {
-        let (dtype, (layout, contiguity)) = (self.dtype(value), self.plan.access(statement));
-        let registers = self.value(value, &layout);
+    pub(super) fn store(
+        &mut self,
+        statement: &'a Statement,
+        access: &Access,
+        from: Fragment,
+        contiguity: Contiguity,
+    ) {
+        let (dtype, Fragment { layout, registers }) =
+            (self.program.tensors[access.tensor].dtype, from);
         let (vectors, guards) = self.vectors(statement, access, &layout, contiguity, true);
         let lanes_of =
             |vector: &Vector| vector.registers.iter().map(|&r| registers[r]).collect::<Vec<_>>();

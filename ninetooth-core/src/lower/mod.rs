@@ -7,6 +7,7 @@
 mod arithmetic;
 mod atomic;
 mod baton;
+mod boxes;
 mod control;
 mod delay;
 mod exchange;
@@ -17,6 +18,7 @@ mod ordering;
 mod outlets;
 mod overlap;
 mod panels;
+mod pieces;
 mod plan;
 mod product;
 mod reduce;
@@ -207,10 +209,7 @@ impl<'a> Lowering<'a> {
                 self.fetch_ahead(statement, access)
             }
             Op::Load(access) => self.load(statement, access),
-            Op::Store(access, value) => match self.outlet(statement) {
-                Some(outlet) => self.store_boxes(&outlet, *value),
-                None => self.store(statement, access, *value),
-            },
+            Op::Store(access, value) => self.let_out(statement, access, *value),
             Op::Dot { operands, .. } => self.product_of_tiles(results[0], *operands),
             Op::Atomic(op, access, operands) => self.atomic(statement, *op, access, operands),
             Op::Reduce { axis, inputs, combine } => self.reduce(results, *axis, inputs, combine),

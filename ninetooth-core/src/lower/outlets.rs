@@ -1,136 +1,133 @@
-//! Stores through the copy engine. Each warp writes a piece of its own part of the tile to a buffer
-//! of its own, and has it stored as a box, so warps wait neither for memory nor for each other.
+//! Stores through buffers that each warp has to itself, so that warps do not wait for each other. With
+//! the copy engine, they do not wait for memory either.
 
 use std::ptr;
-use std::rc::Rc;
 
-use super::Lowering;
 use super::panels::Stored;
-use crate::layout::{LANE_BITS, Layout, LinearMap, Panels, Points, Spread};
+use super::pieces::{Exit, Pieces};
+use super::plan::accessed;
+use super::{Fragment, Lowering};
+use crate::layout::LinearMap;
 use crate::schedule::Boxes;
 use crate::thread::*;
-use crate::tile::{Op, Statement, Value};
-
-/// The bytes of a piece.
-const PIECE: usize = 2048;
+use crate::tile::{Access, Statement, Value};
 
 #[derive(Clone)]
 pub struct Outlet<'a> {
     statement: &'a Statement,
-    layout: Rc<Layout>,
-    piece: Rc<Panels>,
-    boxes: Rc<Boxes>,
+    pieces: Pieces,
     /// How many each warp takes turns with, and where the first warp's are.
     buffers: usize,
     start: usize,
+}
+
+impl Outlet<'_> {
+    pub fn is_boxed(&self) -> bool {
+        matches!(self.pieces.exit, Exit::Boxes(_))
+    }
 }
 
 impl<'a> Lowering<'a> {
     /// Gives buffers from `start` on to the stores that can use them, and returns their end.
     pub(super) fn place_outlets(&mut self, mut start: usize, limit: usize) -> usize {
         for statement in &self.program.function.body.statements {
-            let Some(mut outlet) = self.eligible(statement, start) else { continue };
-            let each = self.mapping.warps * outlet.piece.bytes;
-            let pieces = outlet.pieces().len();
+            let Some(pieces) = Pieces::of(self.schedule, self.plan, statement) else { continue };
+            let (each, count) = (self.mapping.warps * pieces.piece.bytes, pieces.corners().len());
+            let outlet = Outlet { statement, pieces, buffers: 0, start };
+            let most = if outlet.is_boxed() { count.min(4) } else { 1 };
             // The turns line up from one program to the next only if the buffers divide the pieces.
-            let fits = |&buffers: &usize| pieces % buffers == 0 && start + buffers * each <= limit;
-            let Some(buffers) = (1..=pieces.min(4)).rev().find(fits) else { continue };
-            (outlet.buffers, start) = (buffers, start + buffers * each);
-            self.outlets.push(outlet);
+            let fits = |&buffers: &usize| count % buffers == 0 && start + buffers * each <= limit;
+            let Some(buffers) = (1..=most).rev().find(fits) else { continue };
+            start += buffers * each;
+            self.outlets.push(Outlet { buffers, ..outlet });
         }
         start
     }
 
-    /// Boxes are not ordered with other accesses, so the store must be the only one of its tensor.
-    fn eligible(&self, statement: &'a Statement, start: usize) -> Option<Outlet<'a>> {
-        let Op::Store(access, value) = &statement.op else { return None };
-        let statements = self.program.function.statements();
-        let accesses = statements
-            .iter()
-            .filter_map(|own| own.op.access())
-            .filter(|own| own.tensor == access.tensor);
-        let ((layout, contiguity), size) = (self.plan.access(statement), self.dtype(*value).size());
-        let plain = access.mask.is_none() && !access.scatters && accesses.count() == 1;
-        (self.schedule.boxed && plain && layout.tile.rank() == 2 && layout.spread.copies() == 0)
-            .then_some(())?;
-        let inner = contiguity.axis;
-        let run = |axis: usize| {
-            layout.runs(axis).1.min(1 << layout.tile.extents()[axis].trailing_zeros())
+    /// A store, through its outlet if it has one.
+    pub(super) fn let_out(&mut self, statement: &'a Statement, access: &Access, value: Value) {
+        let outlet =
+            self.outlets.iter().find(|outlet| ptr::eq(outlet.statement, statement)).cloned();
+        let (layout, direct) = self.plan.access(statement);
+        let registers = self.value(value, &layout);
+        let Some(outlet) = outlet else {
+            return self.store(statement, access, Fragment { layout, registers }, direct);
         };
-        let mut extents = vec![run(inner).min(128 / size); 2];
-        extents[1 - inner] = run(1 - inner).min(PIECE / (extents[inner] * size)).min(256);
-        let inside =
-            |&lane: &u64| (0..2).all(|axis| layout.tile.coordinate(lane, axis) < extents[axis]);
-        layout.spread.threads.columns()[..LANE_BITS].iter().all(inside).then_some(())?;
-        let piece = Rc::new(Panels::new(Points::new(extents), inner, size));
-        let boxes = Rc::new(Boxes::of(self.program, access, &piece)?);
-        let ahead = boxes.dimensions.iter().all(|own| own.start.is_non_negative());
-        // The copy engine writes 16 bytes at a time, so a row may not end within those.
-        let whole = (&boxes.dimensions[0].size * size as i64).is_multiple_of(16);
-        (ahead && whole).then_some(Outlet { statement, layout, piece, boxes, buffers: 0, start })
+        let (wanted, contiguity) = match &outlet.pieces.exit {
+            Exit::Boxes(boxes) => return self.store_boxes(&outlet, boxes, &registers),
+            Exit::Threads(wanted, contiguity) => (wanted.clone(), *contiguity),
+        };
+        let mut moved = registers.clone();
+        for corner in outlet.pieces.corners() {
+            let buffer = self.write_piece(&outlet, 0, corner, &registers);
+            self.emitter.mark(Opcode::WarpBarrier);
+            let (places, spread) = outlet.pieces.part(&wanted, corner);
+            let lanes = self.read_panels(&buffer, &spread);
+            places.into_iter().zip(lanes).for_each(|(place, lane)| moved[place] = lane);
+        }
+        self.store(statement, access, Fragment { layout: wanted, registers: moved }, contiguity);
     }
 
-    pub(super) fn outlet(&self, statement: &Statement) -> Option<Outlet<'a>> {
-        self.outlets.iter().find(|outlet| ptr::eq(outlet.statement, statement)).cloned()
+    /// Writes the piece at a corner to one of the warp's buffers, once all lanes are done with that.
+    fn write_piece(
+        &mut self,
+        outlet: &Outlet<'a>,
+        buffer: usize,
+        corner: [usize; 2],
+        registers: &[Operand],
+    ) -> Stored {
+        let (Pieces { layout, piece, .. }, thread) = (&outlet.pieces, self.warp_start());
+        let base = self.emitter.special(Special::SharedBase);
+        let base = self.emitter.indexed(base, thread, outlet.buffers * piece.bytes / 32);
+        let base = self.emitter.offset(base, outlet.start + buffer * piece.bytes);
+        let to =
+            Stored { panels: piece.clone(), dtype: self.dtype(accessed(outlet.statement)), base };
+        let (places, spread) = outlet.pieces.part(layout, corner);
+        self.emitter.mark(Opcode::WarpBarrier);
+        self.write_panels(
+            &to,
+            &spread,
+            &places.into_iter().map(|place| registers[place]).collect::<Vec<_>>(),
+        );
+        to
     }
 
-    pub(super) fn store_boxes(&mut self, outlet: &Outlet<'a>, value: Value) {
-        let Outlet { layout, piece, boxes, buffers, start, .. } = outlet;
-        let (registers, map) =
-            (self.value(value, layout), self.tensor_map(boxes, piece, piece.rows()));
-        let (base, thread) = (self.emitter.special(Special::SharedBase), self.warp_start());
-        let ((mut corner, exists), axes) = (self.box_start(boxes), [piece.inner, 1 - piece.inner]);
-        for (coordinate, axis) in corner.iter_mut().zip(axes) {
-            let along = layout
-                .spread
-                .threads
-                .columns()
-                .iter()
-                .map(|&bit| layout.tile.coordinate(bit, axis) as u64);
+    fn store_boxes(&mut self, outlet: &Outlet<'a>, boxes: &Boxes, registers: &[Operand]) {
+        let (Pieces { layout, piece, .. }, mut parts) =
+            (&outlet.pieces, vec![self.emitter.position()]);
+        let (map, thread) =
+            (self.tensor_map(boxes, piece, (piece.rows() as i64).into()), self.warp_start());
+        let ((mut start, exists), axes) = (self.box_start(boxes), [piece.inner, 1 - piece.inner]);
+        for (coordinate, axis) in start.iter_mut().zip(axes) {
+            let threads = layout.spread.threads.columns().iter();
+            let along = threads.map(|&bit| layout.tile.coordinate(bit, axis) as u64);
             let own = self.linear(&LinearMap::new(along.collect()), thread);
             *coordinate = self.emitter.indexed(*coordinate, own, 1);
         }
         let (leads, stores) = (self.is_elected(), self.emitter.and(exists, self.team.writes));
         let stores = self.emitter.and(leads, stores);
-        let base = self.emitter.indexed(base, thread, buffers * piece.bytes / 32);
-        let lanes = layout.spread.threads.columns()[..LANE_BITS].iter();
-        let threads = LinearMap::new(lanes.map(|&lane| outlet.split(lane).1).collect());
-        for (index, first) in outlet.pieces().into_iter().enumerate() {
-            let parts =
-                layout.spread.points.iter().map(|&point| outlet.split(point)).zip(&registers);
-            let (points, lanes): (_, Vec<_>) = parts
-                .filter(|((own, _), _)| *own == first)
-                .map(|((_, point), &lane)| (point, lane))
-                .unzip();
-            let base = self.emitter.offset(base, start + index % buffers * piece.bytes);
-            self.emitter.transfer(TRUE, Transfer::WaitForStores(buffers - 1), &[]);
-            self.emitter.mark(Opcode::WarpBarrier);
-            let to = Stored { panels: piece.clone(), dtype: self.dtype(value), base };
-            self.write_panels(&to, &Spread { threads: threads.clone(), points }, &lanes);
+        for (index, corner) in outlet.pieces.corners().into_iter().enumerate() {
+            self.emitter.transfer(TRUE, Transfer::WaitForStores(outlet.buffers - 1), &[]);
+            let buffer = self.write_piece(outlet, index % outlet.buffers, corner, registers);
             self.emitter.transfer(TRUE, Transfer::ProxyFence, &[]);
             self.emitter.mark(Opcode::WarpBarrier);
-            let own = [0, 1].map(|place| self.emitter.offset(corner[place], first[axes[place]]));
-            self.emitter.transfer(
-                stores,
-                Transfer::StoreBox,
-                &[&[base, map], &own[..], &corner[2..]].concat(),
-            );
+            let own = [0, 1].map(|place| self.emitter.offset(start[place], corner[axes[place]]));
+            let sources = [&[buffer.base, map], &own[..], &start[2..]].concat();
+            self.emitter.transfer(stores, Transfer::StoreBox, &sources);
             self.emitter.transfer(leads, Transfer::CommitStores, &[]);
+            self.hold_back();
+            parts.push(self.emitter.position());
         }
-    }
-}
-
-impl Outlet<'_> {
-    /// The corner of a point's piece, and the point within that.
-    fn split(&self, point: u64) -> ([usize; 2], u64) {
-        let whole = [0, 1].map(|axis| self.layout.tile.coordinate(point, axis));
-        let within = [0, 1].map(|axis| whole[axis] % self.piece.tile.extents()[axis]);
-        ([0, 1].map(|axis| whole[axis] - within[axis]), self.piece.tile.point(&within))
+        self.emitter.sink_into(&parts);
     }
 
-    /// The corners of the first warp's pieces.
-    fn pieces(&self) -> Vec<[usize; 2]> {
-        let parts = self.layout.spread.points.iter().map(|&point| self.split(point));
-        parts.filter(|&(_, within)| within == 0).map(|(corner, _)| corner).collect()
+    /// ptxas lifts arithmetic above anything but a loop. This one never repeats, which it cannot know.
+    fn hold_back(&mut self) {
+        let (start, again) = (self.warp_start(), self.emitter.label());
+        let unlike_any = Type::Signed(32).immediate(!i64::from(again));
+        let never = self.emitter.compare(Comparison::Equal, Type::Signed(32), start, unlike_any);
+        self.emitter.mark(Opcode::Label(again));
+        self.emitter.mark(Opcode::WarpBarrier);
+        self.emitter.branch_if(never, again);
     }
 }

@@ -1,11 +1,12 @@
 //! How lowering moves each tile to or from memory, for people who ask why a kernel is slow.
 
+use super::pieces::{Exit, Pieces};
 use super::plan::{Plan, accessed};
 use crate::Arch;
 use crate::passes::{IndexWidth, Program};
 use crate::schedule::{Mapping, Schedule};
 use crate::symbolic::Expr;
-use crate::thread::{Kernel, ParameterSource};
+use crate::thread::{Kernel, Opcode, ParameterSource, Space};
 use crate::tile::{Access, Op, Statement, named_values};
 
 /// The most that one instruction of a thread moves.
@@ -67,8 +68,14 @@ pub fn movements(
                     && mapped.any(|source| *source == ParameterSource::Pointer(tensor))
             }
         };
-        let count = staged.map_or_else(|| plan.access(statement).1.width, |staged| staged.width);
-        let bytes = count * program.tensors[tensor].dtype.size();
+        let size = program.tensors[tensor].dtype.size();
+        let direct = staged.map_or_else(|| plan.access(statement).1.width, |staged| staged.width);
+        // Shared memory may have had no room for the detour.
+        let count = match Pieces::of(&schedule, &plan, statement).map(|pieces| pieces.exit) {
+            Some(Exit::Threads(_, own)) if stores(kernel, own.width * size) => own.width,
+            _ => direct,
+        };
+        let bytes = count * size;
         let narrowed = (bytes < WIDEST).then(|| narrowed(program, statement, access, count));
         let verb = match statement.op {
             Op::Load(_) => "load",
@@ -83,6 +90,14 @@ pub fn movements(
         Some(Movement { verb, tensor, extents: program.function.ty(tile).extents(), route })
     };
     program.function.statements().into_iter().filter_map(movement).collect()
+}
+
+/// Whether any instruction stores so many bytes to global memory.
+fn stores(kernel: &Kernel, bytes: usize) -> bool {
+    kernel.instructions.iter().any(|own| {
+        matches!(own.opcode, Opcode::Store(memory) if memory.space != Space::Shared)
+            && (own.sources.len() - 1) * own.ty.bits() as usize == 8 * bytes
+    })
 }
 
 fn narrowed(program: &Program, statement: &Statement, access: &Access, count: usize) -> Narrowed {

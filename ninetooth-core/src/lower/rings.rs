@@ -4,6 +4,7 @@
 use std::ptr;
 use std::rc::Rc;
 
+use super::boxes::Streak;
 use super::panels::Stored;
 use super::{Fragment, Lowering};
 use crate::layout::Unit;
@@ -21,6 +22,8 @@ pub struct Cursor {
     parity: Register,
     /// The slot that was taken last.
     pub slot: Slot,
+    /// For each tile.
+    pub streaks: Vec<Streak>,
 }
 
 #[derive(Clone, Copy)]
@@ -29,6 +32,8 @@ pub struct Slot {
     pub full: Operand,
     /// Of the phase that was waited for.
     pub parity: Operand,
+    /// The bytes of the boxes that producers have asked for.
+    pub boxed: Operand,
 }
 
 impl<'a> Lowering<'a> {
@@ -70,13 +75,14 @@ impl<'a> Lowering<'a> {
 
     /// Producers start on the phase before the first, which counts as ended.
     pub(super) fn start_cursors(&mut self) {
-        for _ in &self.schedule.rings {
+        for ring in &self.schedule.rings {
             let next = self.emitter.variable(Class::B32, ZERO);
             let parity = self.emitter.variable(Class::B32, Immediate(self.team.produces.into()));
             self.cursors.push(Cursor {
                 next,
                 parity,
-                slot: Slot { tiles: ZERO, full: ZERO, parity: ZERO },
+                slot: Slot { tiles: ZERO, full: ZERO, parity: ZERO, boxed: ZERO },
+                streaks: ring.tiles.iter().map(|_| Streak::new(&mut self.emitter)).collect(),
             });
         }
     }
@@ -100,7 +106,12 @@ impl<'a> Lowering<'a> {
         self.wait_at(barrier, parity.into());
 
         let emitter = &mut self.emitter;
-        let slot = Slot { tiles, full, parity: emitter.variable(Class::B32, parity.into()).into() };
+        let slot = Slot {
+            tiles,
+            full,
+            parity: emitter.variable(Class::B32, parity.into()).into(),
+            boxed: ZERO,
+        };
         let following = emitter.offset(index, 1);
         let wraps = emitter.compare(Comparison::Equal, WORD, following, Immediate(depth as u64));
         let following = emitter.select(Class::B32, wraps, ZERO, following);

@@ -6,6 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::exchange::Allocator;
+use super::outlets::Outlet;
 use super::{Lowering, Plan};
 use crate::passes::Program;
 use crate::schedule::{PRODUCERS, Ring};
@@ -74,7 +75,7 @@ impl Lowering<'_> {
         let start = self.shared.end();
         self.line_up();
         self.region(Self::each_program);
-        if !self.outlets.is_empty() {
+        if self.outlets.iter().any(Outlet::is_boxed) {
             self.emitter.transfer(TRUE, Transfer::WaitForStores(0), &[]);
         }
         self.emitter.mark(Opcode::Label(done));
@@ -125,9 +126,6 @@ impl Lowering<'_> {
     }
 
     /// The loop over programs. A launch has no more clusters than turns, so it runs at least once.
-    ///
-    /// Each round is dealt in the opposite direction to the last, which evens out programs whose work
-    /// grows along the grid.
     fn each_program(&mut self) {
         let (order, cluster) = (&self.schedule.order, self.cluster());
         let grid = order.grid(self.program, cluster);
@@ -139,12 +137,17 @@ impl Lowering<'_> {
             self.emitter.parameter(ParameterSource::Index(grid.iter().product()), Class::B32);
         self.start_cursors();
         self.follow_previous_launch();
-        let mirror = self.emitter.indexed(WORD.immediate(-1), step, 2);
-        let mirror = self.emitter.variable(Class::B32, mirror);
-        let (position, again) = (self.emitter.variable(Class::B32, first), self.emitter.label());
+        let [taken, front] = [(); 2].map(|()| self.emitter.variable(Class::B32, first));
+        let (behind, again) = (self.emitter.variable(Class::Predicate, ZERO), self.emitter.label());
         self.emitter.mark(Opcode::Label(again));
         self.loops += 1;
-        let turn = self.start_turn(position.into(), &grid);
+        let mut position = taken.into();
+        if order.from_both_ends {
+            let beyond = self.emitter.offset(front.into(), 1);
+            let back = self.emitter.compute(Opcode::Sub, WORD, &[turns, beyond]);
+            position = self.emitter.select(Class::B32, behind.into(), back, front.into());
+        }
+        let turn = self.start_turn(position, &grid);
         let mut coordinates = order.coordinates(&grid, cluster, &turn);
         if let Some(axis) = order.cluster_axis.filter(|_| cluster > 1) {
             const RANK: Var = Var::Program(usize::MAX - 1);
@@ -156,11 +159,14 @@ impl Lowering<'_> {
         }
         self.locate(&coordinates);
         self.block(&self.program.function.body);
-        let next = self.emitter.compute(Opcode::Sub, WORD, &[mirror.into(), position.into()]);
-        let further = self.emitter.indexed(mirror.into(), step, 2);
+        let next = self.emitter.compute(Opcode::Add, WORD, &[taken.into(), step]);
         let more = self.emitter.compare(Comparison::Less, WORD, next, turns);
-        self.emitter.assign(mirror, further);
-        self.emitter.assign(position, next);
+        let further = self.emitter.compute(Opcode::Add, WORD, &[front.into(), step]);
+        let further = self.emitter.select(Class::B32, behind.into(), further, front.into());
+        let other = self.emitter.not(behind.into());
+        [(taken, next), (front, further), (behind, other)]
+            .into_iter()
+            .for_each(|(own, value)| self.emitter.assign(own, value));
         self.emitter.branch_if(more, again);
     }
 

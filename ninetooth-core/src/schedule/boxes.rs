@@ -16,7 +16,7 @@ pub struct Boxes {
     pub tensor: usize,
     /// First the two along which the tile runs, the contiguous one before the other.
     pub dimensions: Vec<Dimension>,
-    /// Guards that are the same for all lanes. Where one fails, the box is moved out of bounds.
+    /// Guards that are the same for all lanes. Where one fails, all of the tile is missing.
     pub conditions: Vec<Expr>,
 }
 
@@ -72,6 +72,14 @@ impl Boxes {
                 .all(|own| own.stride.is_multiple_of(ALIGNMENT) && !own.stride.is(0));
         let fits = dimensions.len() <= RANK && dimensions.iter().all(|own| !has_lanes(&own.start));
         (aligned && fits).then_some(Boxes { tensor: access.tensor, dimensions, conditions })
+    }
+
+    /// If boxes of so many rows all start a whole number of boxes apart: the rows of the last that has any.
+    pub fn last_rows(&self, rows: usize) -> Option<Expr> {
+        let (Dimension { start, size, .. }, rows) = (&self.dimensions[1], rows as i64);
+        let first = start.substitute(&|symbol| (!symbol.var.is_host()).then(Expr::default));
+        (start.is_non_negative() && (start - &first).is_multiple_of(rows))
+            .then(|| (size - first - 1).modulo(rows) + 1)
     }
 }
 

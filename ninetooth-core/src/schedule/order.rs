@@ -3,7 +3,7 @@
 use super::Ring;
 use crate::passes::Program;
 use crate::symbolic::{Expr, Var};
-use crate::tile::{Function, Op};
+use crate::tile::{Function, Op, Statement};
 
 /// About how many programs run at once.
 const AT_ONCE: f64 = 128.0;
@@ -15,6 +15,9 @@ pub struct Order {
     /// The last two axes are walked in bands of this many rows, a column at a time, so that programs
     /// which run together find each other's tiles in the L2 cache.
     pub band: Option<usize>,
+    /// Whether programs differ in how often they loop. Blocks then take them from both ends of the grid by
+    /// turns, so that where work grows along an axis, each two add up to the same.
+    pub from_both_ends: bool,
 }
 
 impl Order {
@@ -56,7 +59,11 @@ impl Order {
             tile.common =
                 tile.halves() && cluster_axis.is_some_and(|axis| is_common(tile.value, axis));
         }
-        Order { cluster_axis, band }
+        let uneven = |own: &&Statement| {
+            let mut axes = (0..rank).filter(|&axis| !program.grid[axis].is(1));
+            matches!(own.op, Op::For { .. }) && axes.any(|axis| varies(&own.op, axis))
+        };
+        Order { cluster_axis, band, from_both_ends: statements.iter().any(uneven) }
     }
 
     /// The grid, counted in clusters.

@@ -233,12 +233,14 @@ impl Cluster<'_> {
             .ok_or_else(|| error!(Internal, "it names no map"))?;
         let word = |&place: &usize| self.parameters[place];
         let (size, pointer, row) =
-            (map.element_bytes as u64, word(&map.pointer), map.extents[0] * map.element_bytes);
+            (map.element_bytes as u64, word(&map.pointer), map.columns * map.element_bytes);
+        let mut extents = vec![map.columns, word(&map.rows) as usize];
+        extents.resize(map.sizes.len(), 1);
         let sizes: Vec<_> = map.sizes.iter().map(word).collect();
         let strides: Vec<_> = [size].into_iter().chain(map.strides.iter().map(word)).collect();
         let valid = [16, 32, 64, 128].contains(&row)
             && corner.len() == sizes.len()
-            && map.extents.iter().all(|extent| (1..=256).contains(extent))
+            && extents.iter().all(|extent| (1..=256).contains(extent))
             && sizes.iter().all(|size| (1..=1 << 32).contains(size))
             && strides[1..]
                 .iter()
@@ -252,7 +254,7 @@ impl Cluster<'_> {
         aligned(start, 8 * row)?;
         let element = |index: usize| {
             let (mut rest, mut address) = (index, Some(pointer));
-            for (axis, extent) in map.extents.iter().enumerate() {
+            for (axis, extent) in extents.iter().enumerate() {
                 let at =
                     u64::try_from(i64::from(corner[axis] as i32) + (rest % extent) as i64).ok();
                 address = address
@@ -262,7 +264,7 @@ impl Cluster<'_> {
             }
             (swizzle(start + index as u64 * size, row as u64), address)
         };
-        Ok((map.element_bytes, (0..map.extents.iter().product()).map(element).collect()))
+        Ok((map.element_bytes, (0..extents.iter().product()).map(element).collect()))
     }
 }
 

@@ -81,15 +81,14 @@ impl<'a> Space<'a> {
             let allowed = std::mem::replace(&mut space.domains[index], vec![value]);
             if !allowed.contains(&value) {
                 let (first, last) = (allowed[0], allowed[allowed.len() - 1]);
-                let kind = if last - first < allowed.len() as i64 {
-                    "an integer"
+                let rule = if last - first < allowed.len() as i64 {
+                    format!("an integer in {first}..={last}")
+                } else if is_doubling(&allowed) {
+                    format!("a power of two in {first}..={last}")
                 } else {
-                    "a power of two"
+                    format!("one of {}", commas(&allowed))
                 };
-                out_of_bounds = Some(error!(
-                    Config,
-                    "`{name}` is {value}, and must be {kind} in {first}..={last}"
-                ));
+                out_of_bounds = Some(error!(Config, "`{name}` is {value}, and must be {rule}"));
             }
         }
         match out_of_bounds {
@@ -149,6 +148,14 @@ fn settings(target: Target, has_dot: bool) -> Vec<Vec<i64>> {
     let up_to = |most, offered: bool| (1..=if offered { most } else { 1 }).collect();
     let [cluster, overlap] = [2, 3].map(|most| up_to(most, arch.is_hopper()));
     vec![vec![1, 2, 4, 8, 16], up_to(8, arch.has_pipelines()), cluster, overlap]
+}
+
+/// Whether the values are all powers of two from the first to the last.
+pub(crate) fn is_doubling(values: &[i64]) -> bool {
+    values
+        .iter()
+        .zip(0..)
+        .all(|(&value, place)| value.count_ones() == 1 && value >> place == values[0])
 }
 
 pub(crate) fn names_meta(expr: &Expr) -> bool {

@@ -140,6 +140,16 @@ impl Emitter {
         start.into_iter().for_each(|start| super::hoist::hoist(&mut self.instructions[start..]));
     }
 
+    /// The place of the next instruction.
+    pub fn position(&self) -> usize {
+        self.instructions.len()
+    }
+
+    /// For the code that has just ended, whose parts began at these positions.
+    pub fn sink_into(&mut self, parts: &[usize]) {
+        super::sink::sink(&mut self.instructions, parts);
+    }
+
     /// A sum of 32-bit addresses.
     pub fn offset(&mut self, base: Operand, bytes: usize) -> Operand {
         self.compute(Opcode::Add, Type::Unsigned(32), &[base, Immediate(bytes as u64)])

@@ -7,6 +7,7 @@ mod emitter;
 mod hoist;
 mod kernel;
 mod matrix;
+mod sink;
 mod transfer;
 mod verify;
 

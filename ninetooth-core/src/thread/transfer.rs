@@ -76,5 +76,7 @@ pub struct TensorMap {
     pub strides: Vec<usize>,
     pub element_bytes: usize,
     /// Of one box. Its rows are swizzled in shared memory, if they are longer than 16 bytes.
-    pub extents: Vec<usize>,
+    pub columns: usize,
+    /// The parameter that has the rows of a box. It is 1 long in further dimensions.
+    pub rows: usize,
 }

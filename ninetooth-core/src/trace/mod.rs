@@ -42,7 +42,16 @@ pub struct Meta {
     pub name: String,
     pub lower: i64,
     pub upper: i64,
-    pub power_of_two: bool,
+    pub among: Among,
+}
+
+/// Which of the integers within its bounds a meta symbol may be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Among {
+    All,
+    PowersOfTwo,
+    /// In rising order.
+    Listed(Vec<i64>),
 }
 
 /// One `apply`.
@@ -113,8 +122,12 @@ impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "kernel {:?}", self.name)?;
         write!(f, "{}", self.signature)?;
-        for (index, Meta { name, lower, upper, power_of_two }) in self.metas.iter().enumerate() {
-            let kind = if *power_of_two { "a power of two " } else { "" };
+        for (index, Meta { name, lower, upper, among }) in self.metas.iter().enumerate() {
+            let kind = match among {
+                Among::All => String::new(),
+                Among::PowersOfTwo => "a power of two ".to_owned(),
+                Among::Listed(values) => format!("one of {} ", commas(values)),
+            };
             writeln!(f, "meta{index} {name:?} is {kind}in {lower}..={upper}")?;
         }
         for requirement in &self.requirements {

@@ -5,7 +5,7 @@ use std::panic::Location;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::disjoint::Use;
-use super::{Masked, Meta, Signature, Stage, Viewed};
+use super::{Among, Masked, Meta, Signature, Stage, Viewed};
 use crate::arrange::{Arrangement, Requirement};
 use crate::schedule::Mapping;
 use crate::symbolic::{Expr, Var};
@@ -243,13 +243,14 @@ impl Tracer {
 
 impl Meta {
     /// In rising order.
-    pub fn values(&self) -> impl Iterator<Item = i64> {
-        let first = match self.power_of_two {
-            true => (self.lower.max(1) as u64).next_power_of_two() as i64,
-            false => self.lower,
-        };
-        let next = |&value: &i64| value.checked_add(if self.power_of_two { value } else { 1 });
-        std::iter::successors(Some(first), next)
-            .take_while(|value| (0..=self.upper).contains(value))
+    pub fn values(&self) -> Box<dyn Iterator<Item = i64> + '_> {
+        let bounds = self.lower..=self.upper;
+        match &self.among {
+            Among::All => Box::new(bounds),
+            Among::PowersOfTwo => {
+                Box::new((0..63).map(|bit| 1 << bit).filter(move |own| bounds.contains(own)))
+            }
+            Among::Listed(values) => Box::new(values.iter().copied()),
+        }
     }
 }

@@ -157,7 +157,7 @@ impl Function {
         words: &[u64],
         launch: impl FnOnce(*mut *mut c_void) -> R,
     ) -> Result<R> {
-        let mut maps: SmallVec<[_; 6]> = SmallVec::new();
+        let mut maps: SmallVec<[_; 8]> = SmallVec::new();
         for map in &self.maps {
             maps.push(tensor_map::encode(map, words)?);
         }

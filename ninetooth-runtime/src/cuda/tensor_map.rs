@@ -15,14 +15,14 @@ pub fn encode(map: &TensorMap, words: &[u64]) -> Result<CUtensorMap> {
     let values =
         |places: &[usize]| places.iter().map(|&place| words[place]).collect::<SmallVec<[_; 5]>>();
     let (sizes, strides, steps) = (values(&map.sizes), values(&map.strides), [1; 5]);
-    let extents: SmallVec<[_; 5]> = map.extents.iter().map(|&extent| extent as u32).collect();
+    let extents = [map.columns as u32, words[map.rows] as u32, 1, 1, 1];
     let dtype = match map.element_bytes {
         1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
         2 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
         4 => CU_TENSOR_MAP_DATA_TYPE_UINT32,
         _ => CU_TENSOR_MAP_DATA_TYPE_UINT64,
     };
-    let swizzle = match map.extents[0] * map.element_bytes {
+    let swizzle = match map.columns * map.element_bytes {
         128 => CU_TENSOR_MAP_SWIZZLE_128B,
         64 => CU_TENSOR_MAP_SWIZZLE_64B,
         32 => CU_TENSOR_MAP_SWIZZLE_32B,

@@ -44,7 +44,8 @@ impl Encoded {
             sizes: self.sizes[..rank].iter().map(&mut place).collect(),
             strides: self.strides[..rank - 1].iter().map(&mut place).collect(),
             element_bytes: self.element_bytes as usize,
-            extents: self.extents[..rank].iter().map(|&extent| extent as usize).collect(),
+            columns: self.extents[0] as usize,
+            rows: place(&self.extents[1].into()),
         }
     }
 }
@@ -181,6 +182,7 @@ unsafe extern "C" fn cuTensorMapEncodeTiled(
         valid(own.sizes[..count].iter().all(|size| (1..=1 << 32).contains(size)))?;
         valid(own.strides.iter().all(|&stride| stride < 1 << 40 && stride.is_multiple_of(16)))?;
         valid(own.extents[..count].iter().all(|extent| (1..=256).contains(extent)))?;
+        assert!(own.extents[2..].iter().all(|&extent| extent <= 1), "the mock has only flat boxes");
         // The simulator swizzles by the length of a row.
         valid(own.extents[0] * element_bytes == 16 << swizzle)
     })
