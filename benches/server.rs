@@ -53,8 +53,11 @@ fn memory_in_use(device: &Device) -> Result<(usize, usize)> {
 fn soak(device: &Device, launches: usize) -> Result<()> {
     let ones = Tensor::from_slice(device, [100, 100], &[1i32; 10_000])?;
     let share = launches / THREADS / ROUNDS;
-    let serve = |first: usize| {
-        device.new_stream()?.scope(|_| {
+    let streams =
+        (0..THREADS).map(|_| device.new_stream()).collect::<ninetooth::Result<Vec<_>>>()?;
+    let serve = |thread: usize| {
+        let first = thread * share / 2;
+        streams[thread].scope(|_| {
             let (total, mut expected) = (Tensor::zeros(device, [100, 100])?, vec![0; 10_000]);
             for shape in (first..first + share / 2).map(|turn| turn * 7919 % 10_000) {
                 let (rows, columns) = (shape / 100 + 1, shape % 100 + 1);
@@ -74,7 +77,7 @@ fn soak(device: &Device, launches: usize) -> Result<()> {
         let start = Instant::now();
         thread::scope(|scope| {
             let threads: Vec<_> =
-                (0..THREADS).map(|thread| scope.spawn(move || serve(thread * share / 2))).collect();
+                (0..THREADS).map(|thread| scope.spawn(move || serve(thread))).collect();
             threads.into_iter().try_for_each(|thread| thread.join().expect("a wrong result"))
         })?;
         let ((host, gpu), done) = (memory_in_use(device)?, round * share * THREADS);

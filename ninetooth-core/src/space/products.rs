@@ -3,6 +3,9 @@
 //! A program takes as long as the slowest of its tensor cores, its shared memory and its producers,
 //! plus the element-wise work that nothing overlaps. A launch takes whole waves of programs, and no
 //! less than its tensors take to cross the bus.
+//!
+//! The constants are fitted, by least squares on the logarithm, to the times of the candidates that
+//! `ninetooth -vv bench` reports for products and attention of many shapes.
 
 use rustc_hash::FxHashMap;
 
@@ -16,16 +19,20 @@ use crate::tile::{Op, Statement, TileType};
 use crate::{Result, ensure};
 
 const CYCLES_PER_MICROSECOND: f64 = 1650.0;
-/// Bytes in a cycle: from shared memory, and from the L2 cache by boxes and by `cp.async`.
-const SHARED: f64 = 128.0;
-const BOXES: f64 = 48.0;
+/// Bytes in a cycle: from shared memory, from the L2 cache by boxes and by `cp.async`, and through the scratch.
+const SHARED: f64 = 105.0;
+const BOXES: f64 = 63.0;
 const COPIES: f64 = 28.0;
-/// Cycles from asking for a tile to having it, to start a kernel, and to start a product.
+const SCRATCH: f64 = 22.0;
+/// By how much slower boxes are whose rows straddle the lines of the cache.
+const STRADDLING: f64 = 1.6;
+/// Cycles to load from memory, to start a kernel, to add for one with clusters, and to start a product.
 const LATENCY: f64 = 1100.0;
-const LAUNCH: f64 = 2500.0;
-const START: f64 = 90.0;
+const LAUNCH: f64 = 2700.0;
+const CLUSTERS: f64 = 2200.0;
+const START: f64 = 85.0;
 /// For each `overlap`, by how much less the element-wise work adds to the products.
-const OVERLAPS: [f64; 3] = [1.0, 1.2, 1.4];
+const OVERLAPS: [f64; 3] = [1.0, 1.45, 1.5];
 
 pub struct Model<'a> {
     schedule: &'a Schedule<'a>,
@@ -158,21 +165,23 @@ impl<'a> Model<'a> {
         let multiplying =
             own.cycles / sharing.min(1.0) + own.starts * START / sharing.max(1.0).powi(2);
         let (fetching, waiting) = self.fetching(mapping, multiplying);
-        let storing = self.moved
-            / if schedule.boxed && outlet > 0 { 50.0 + 10.0 * outlet as f64 } else { 20.0 };
-        let besides = (self.lanes / 128.0 + storing) / sharing.min(1.0)
+        let storing = self.moved / if outlet > 0 { 26.0 + 1.5 * outlet as f64 } else { 11.0 };
+        let besides = (self.lanes / 160.0 + storing) / sharing.min(1.0)
             + self.stalls * LATENCY / 2.0 / together;
-        let hiding = sharing.clamp(1.0, 1.3) * OVERLAPS[schedule.overlap(mapping) - 1];
-        let program =
-            soft_max([multiplying, fetching, waiting / together.sqrt()]) + besides / hiding;
+        let program = soft_max(&[multiplying, fetching, waiting / together.sqrt()], 16)
+            + besides / OVERLAPS[schedule.overlap(mapping) - 1];
         let holds_up = |ring: &Ring<'_>| !ring.looped && schedule.depth(ring, mapping.stages) == 1;
-        let program =
-            program + if schedule.rings.iter().any(holds_up) { LATENCY / together } else { 0.0 };
-        let bus = self.traffic / machine.processors as f64 / BUS_SHARE * CYCLES_PER_MICROSECOND;
+        let program = program
+            + if schedule.rings.iter().any(holds_up) { 2.0 * LATENCY / together } else { 0.0 };
         // Each further warp repeats some reads, and meets the others at every barrier.
-        let program = program * (1.0 + 0.002 * warps + 0.03 / mapping.stages as f64);
-        let start = LAUNCH + if cluster > 1 { 600.0 } else { 0.0 };
-        Ok((start + soft_max([turns * program * spills, bus, 0.0])) / CYCLES_PER_MICROSECOND)
+        let program = program * (1.0 + 0.0026 * warps + 0.01 / mapping.stages as f64);
+        // A last wave that is not full runs at a higher clock, and too few programs cannot fill the bus.
+        let share = programs / machine.processors as f64;
+        let waves = 0.7 * turns + 0.3 * share;
+        let bus = self.traffic / machine.processors as f64 / BUS_SHARE * CYCLES_PER_MICROSECOND;
+        let limits = [waves * program * spills, bus / share.clamp(1e-3, 1.0).powf(0.2)];
+        let start = LAUNCH + if cluster > 1 { CLUSTERS } else { 0.0 };
+        Ok((start + soft_max(&limits, 6)) / CYCLES_PER_MICROSECOND)
     }
 
     /// The cycles that one program's loads take to flow, and that its slots take to come round.
@@ -184,19 +193,24 @@ impl<'a> Model<'a> {
                 let (size, row) =
                     (function.ty(tile.value).dtype.size(), tile.panels.row_bytes as f64);
                 let bytes = (function.ty(tile.value).elements() * size) as f64;
-                let rate = match tile.boxes {
-                    Some(_) if tile.common => BOXES * cluster.powf(0.7),
-                    Some(_) => BOXES,
+                let rate = match &tile.boxes {
+                    Some(boxes) => {
+                        let pitch = &boxes.dimensions[1].stride;
+                        let lined_up =
+                            pitch.is_multiple_of(32) && evaluate(pitch, self.arguments) % 128 == 0;
+                        let sharing = if tile.common { cluster.sqrt() } else { 1.0 };
+                        BOXES * sharing / if lined_up { 1.0 } else { STRADDLING }
+                    }
                     None => COPIES * (tile.width * size) as f64 / 16.0,
                 };
-                flow += fills * (bytes / rate * (128.0 / row).sqrt() + 40.0);
+                flow += fills * (bytes / rate * (128.0 / row).powf(0.45) + 40.0);
             }
         }
-        // A slot is busy while its tiles are on their way, and while they are read.
-        let busy = (flow + multiplying)
+        // A slot is busy while its tiles are on their way, while they are read, and for most of the next turn.
+        let busy = 1.8 * (flow + multiplying)
             / schedule.rings.iter().filter(|ring| ring.looped).count().max(1) as f64;
         let fills = self.fills.iter().copied().fold(0.0, f64::max);
-        (flow, (fills * LATENCY + busy) / mapping.stages as f64)
+        (flow, (fills * 200.0 + busy) / mapping.stages as f64)
     }
 
     fn multiplying(&self, warps: usize) -> Multiplying {
@@ -216,7 +230,7 @@ impl<'a> Model<'a> {
             // Bytes of factors that are multiplied in a cycle, and that one warp reads for each byte of depth.
             let (rate, read) = match unit {
                 Unit::Warpgroup => (4096.0, rows / 2.0 * (16.0 * left + columns)),
-                Unit::Warp => (2400.0, 8.0 * rows * left + 4.0 * columns),
+                Unit::Warp => (2100.0, 8.0 * rows * left + 4.0 * columns),
                 Unit::Thread { .. } => {
                     let busy = rows * columns / (rows * columns + rows + columns);
                     (110.0 * busy * factors.size().min(4) as f64, 24.0 * (rows + columns))
@@ -230,7 +244,7 @@ impl<'a> Model<'a> {
             };
             let multiplied = threads * rows * columns * depth / rate * (1.0 + unrolled / 2e4);
             total.cycles +=
-                runs * soft_max([multiplied, warps as f64 * read * depth / SHARED, 0.0]);
+                runs * soft_max(&[multiplied, warps as f64 * read * depth / SHARED], 16);
             total.starts += runs * (3.0 - left - right).powi(2);
             let words = function.ty(*sum).dtype.size() as f64 / 4.0;
             total.registers += rows * columns * words + (1.0 - left) * rows * depth / 16.0;
@@ -253,13 +267,14 @@ impl<'a> Model<'a> {
                 .map(|(&factor, _)| bytes(function.ty(factor)).next_multiple_of(PERIOD))
                 .sum();
             total.scratch = total.scratch.max(if scratch > 0 { scratch + 2 * PERIOD } else { 0 });
-            total.cycles += runs * scratch as f64 / SHARED;
+            total.cycles +=
+                if scratch > 0 { runs * (450.0 + scratch as f64 / SCRATCH) } else { 0.0 };
         }
         total
     }
 }
 
-/// Limits that are close to each other overlap badly.
-fn soft_max(limits: [f64; 3]) -> f64 {
-    limits.iter().map(|limit| limit.powi(6)).sum::<f64>().powf(1.0 / 6.0)
+/// Limits that are close to each other overlap badly, and the less so the higher the `power`.
+fn soft_max(limits: &[f64], power: i32) -> f64 {
+    limits.iter().map(|limit| limit.powi(power)).sum::<f64>().powf(1.0 / f64::from(power))
 }
