@@ -2,11 +2,10 @@
 
 use std::f64::consts::LOG2_E;
 
-use super::softmax::shift_for;
 use crate::arrange::{attention_blocks, broadcast};
 use crate::prelude::*;
 use crate::traits::Size;
-use crate::{Error, ErrorKind, Result};
+use crate::{DType, Error, ErrorKind, Result};
 
 /// The settings of attention.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -54,13 +53,14 @@ pub fn attend<T: Float>(
     adjust: impl Fn(Tile<T::Acc>, Sym) -> Tile<T::Acc> + Sync,
 ) -> (Tile<T::Acc>, Tile<T::Acc>) {
     let (q, scale) = (q.or(0.0), scale * LOG2_E);
-    let (mut maximum, mut total) = (full((), f64::NEG_INFINITY), zeros::<T::Acc>(()));
+    // Being finite, it can be taken from scores that are all `-inf`.
+    let lowest = if T::DTYPE == DType::F64 { f64::MIN } else { f32::MIN.into() };
+    let (mut maximum, mut total) = (full((), lowest), zeros::<T::Acc>(()));
     let mut sum = zeros::<T::Acc>(());
     for j in first..end {
         let scores = adjust(dot(q, k.at(j).load().transpose()), j).or(f64::NEG_INFINITY);
         let larger = (scores.amax(-1) * scale).max(maximum);
-        let shift = shift_for(larger);
-        let (weights, decay) = (scores.fma(scale, -shift).exp2(), (maximum - shift).exp2());
+        let (weights, decay) = (scores.fma(scale, -larger).exp2(), (maximum - larger).exp2());
         total = total * decay + weights.sum(-1);
         sum = sum * decay + dot(weights.to::<T>(), v.at(j).load().or(0.0));
         maximum = larger;

@@ -253,11 +253,13 @@ static int encode(const struct map *map, const uint64_t *words, struct cu_map *e
     const uint32_t steps[5] = {1, 1, 1, 1, 1}, row = map->columns * map->element_bytes;
     const uint32_t extents[5] = {map->columns, (uint32_t)words[map->rows], 1, 1, 1};
     const int type = map->element_bytes == 8 ? 4 : (int)map->element_bytes / 2;
-    const int swizzle = row == 128 ? 3 : row == 64 ? 2 : row == 32 ? 1 : 0, l2_128_bytes = 2;
+    const int swizzle = row == 128 ? 3 : row == 64 ? 2 : row == 32 ? 1 : 0;
+    const int l2_256_bytes = 3, l2_128_bytes = 2;
     for (unsigned axis = 0; axis < map->rank; axis++) sizes[axis] = words[map->sizes[axis]];
     for (unsigned axis = 0; axis + 1 < map->rank; axis++) strides[axis] = words[map->strides[axis]];
     return cuTensorMapEncodeTiled(encoded, type, map->rank, (void *)(uintptr_t)words[map->pointer], sizes,
-                                  strides, extents, steps, 0, swizzle, l2_128_bytes, 0);
+                                  strides, extents, steps, 0, swizzle,
+                                  words[map->strides[0]] % 256 ? l2_128_bytes : l2_256_bytes, 0);
 }
 
 static int launch(const struct variant *variant, const struct loaded *loaded, struct plan *plan, void *stream) {

@@ -79,6 +79,8 @@ impl Lowering<'_> {
         let (panels, rows) = (&tile.panels, self.rows_to_fetch(tile).1);
         let (all, (mut start, exists)) =
             (Immediate((panels.count * panels.rows()) as u64), self.box_start(boxes));
+        // A spare block needs no tile of its own, and two blocks of a cluster get the same one very slowly.
+        let exists = self.emitter.and(exists, if tile.common { TRUE } else { self.team.writes });
         let whole = self.tensor_map(boxes, panels, (rows as i64).into());
         let Some(last) = boxes.last_rows(rows) else {
             start[1] = self.emitter.select(Class::B32, exists, start[1], WORD.immediate(NOWHERE));

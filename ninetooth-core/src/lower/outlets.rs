@@ -107,6 +107,10 @@ impl<'a> Lowering<'a> {
         let (leads, stores) = (self.is_elected(), self.emitter.and(exists, self.team.writes));
         let stores = self.emitter.and(leads, stores);
         for (index, corner) in outlet.pieces.corners().into_iter().enumerate() {
+            if index > 0 {
+                self.hold_back();
+                parts.push(self.emitter.position());
+            }
             self.emitter.transfer(TRUE, Transfer::WaitForStores(outlet.buffers - 1), &[]);
             let buffer = self.write_piece(outlet, index % outlet.buffers, corner, registers);
             self.emitter.transfer(TRUE, Transfer::ProxyFence, &[]);
@@ -115,8 +119,6 @@ impl<'a> Lowering<'a> {
             let sources = [&[buffer.base, map], &own[..], &start[2..]].concat();
             self.emitter.transfer(stores, Transfer::StoreBox, &sources);
             self.emitter.transfer(leads, Transfer::CommitStores, &[]);
-            self.hold_back();
-            parts.push(self.emitter.position());
         }
         self.emitter.sink_into(&parts);
     }

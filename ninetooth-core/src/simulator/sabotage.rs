@@ -82,7 +82,7 @@ fn every_wait_fence_and_arrival_is_needed() {
         (16, ArriveInCluster, "deadlock"),
         (16, LoadBox { multicast: true }, "deadlock"),
         (16, ProxyFence, "proxy fence"),
-        (16, WaitForStores(0), "ends before"),
+        (16, WaitForStores(0), "races"),
         (8, ExpectCopies, "races"),
         (8, ProxyFence, "proxy fence"),
     ] {
@@ -96,6 +96,16 @@ fn every_wait_fence_and_arrival_is_needed() {
         assert_needed("sm_90a", 16, |own| own == Opcode::Matrix(gone), fault);
     }
     assert_needed("sm_80", 16, |own| own == Opcode::WarpBarrier, "races");
+}
+
+#[test]
+fn a_block_may_not_end_before_its_stores() {
+    let hasty = |all: &mut Vec<Instruction>| {
+        let wait = Opcode::Transfer(Transfer::WaitForStores(0));
+        all.remove(all.iter().rposition(|own| own.opcode == wait).unwrap());
+    };
+    let message = run("sm_90a", 16, hasty).unwrap_err().to_string();
+    assert!(message.contains("ends before"), "{message}");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::{mem, ptr};
 
 use cudarc::driver::sys::CUtensorMapDataType::*;
+use cudarc::driver::sys::CUtensorMapL2promotion::*;
 use cudarc::driver::sys::CUtensorMapSwizzle::*;
 use cudarc::driver::sys::{self, CUtensorMap};
 use ninetooth_core::Result;
@@ -28,6 +29,12 @@ pub fn encode(map: &TensorMap, words: &[u64]) -> Result<CUtensorMap> {
         32 => CU_TENSOR_MAP_SWIZZLE_32B,
         _ => CU_TENSOR_MAP_SWIZZLE_NONE,
     };
+    // Wider fetches from memory help only where they do not straddle rows.
+    let promotion = if strides[0] % 256 == 0 {
+        CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+    } else {
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+    };
     // SAFETY: the map is plain bytes, and each array has an entry for each dimension that it is for.
     unsafe {
         let mut encoded = mem::zeroed();
@@ -42,7 +49,7 @@ pub fn encode(map: &TensorMap, words: &[u64]) -> Result<CUtensorMap> {
             steps.as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzle,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            promotion,
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         );
         check("describing a tensor to the copy engine", status).map(|()| encoded)
