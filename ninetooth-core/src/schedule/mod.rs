@@ -248,7 +248,10 @@ impl<'a> Schedule<'a> {
     pub fn register_split(&self, warps: usize) -> Option<[usize; 2]> {
         let groups = warps / PRODUCERS;
         let even = 512 / (groups + 1) / 8 * 8;
-        let producer = if self.rings.iter().all(Ring::is_boxed) { 24 } else { even / 16 * 8 + 8 };
+        // Where producers are short of registers, ptxas schedules the consumers to save them too.
+        let for_boxes = if groups > 2 { 32 } else { 40 };
+        let producer =
+            if self.rings.iter().all(Ring::is_boxed) { for_boxes } else { even / 16 * 8 + 8 };
         (self.arch.is_hopper() && !self.rings.is_empty() && groups > 1)
             .then(|| [producer, (even + (even - producer) / groups) / 8 * 8])
     }
