@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use ninetooth_core::passes::{IndexWidth, Program};
 use ninetooth_core::schedule::Mapping;
+use ninetooth_core::symbolic::Expr;
 use ninetooth_core::thread::{Kernel, Parameter};
 use ninetooth_core::{Arch, Result, Target, error, lower, ptx};
 
@@ -118,7 +119,15 @@ pub struct Built {
 /// The code of one `apply`.
 pub struct Stage {
     pub parameters: Vec<Parameter>,
+    /// What a launch counts beside its programs.
+    pub spare: Expr,
     pub executable: Arc<dyn Executable>,
+}
+
+impl Stage {
+    pub fn of(kernel: &Kernel, executable: Arc<dyn Executable>) -> Stage {
+        Stage { parameters: kernel.parameters.clone(), spare: kernel.spare.clone(), executable }
+    }
 }
 
 pub trait Executable: Any + Send + Sync {

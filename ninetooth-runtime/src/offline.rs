@@ -35,9 +35,7 @@ impl Backend for Offline {
     fn build(&self, build: &Build<'_>) -> Result<Built> {
         let (kernels, module) = build.for_gpu(self.arch, self.description.shared_limit)?;
         lock(&self.modules).push(module.text.clone());
-        let stages = kernels
-            .into_iter()
-            .map(|k| Stage { parameters: k.parameters, executable: Arc::new(Nothing) });
+        let stages = kernels.into_iter().map(|k| Stage::of(&k, Arc::new(Nothing)));
         Ok(Built { stages: stages.collect(), ptx: Some(module.text), cached: false })
     }
 

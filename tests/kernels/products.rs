@@ -138,8 +138,8 @@ fn what_a_ragged_tile_lacks_is_zero_whatever_its_slot_held() {
     use Lie::*;
     on_each_device(|device| {
         let m = if on_real_gpu() { 9001 } else { 201 };
-        let configs = [[64, 96, 32, 4, 3, 1], [64, 192, 64, 4, 2, 2], [128, 48, 16, 8, 4, 2]];
-        check::<f16, f16>(device, [m, 200, 72], [Rows; 3], only(&configs))?;
+        let configs = [[64, 96, 16, 4, 3, 1], [64, 192, 64, 4, 2, 2], [128, 48, 16, 8, 4, 2]];
+        check::<f16, f16>(device, [m, 200, 104], [Rows; 3], only(&configs))?;
         check::<bf16, bf16>(device, [m, 101, 9], [Columns, Columns, Askew], only(&configs[..2]))
     });
 }

@@ -180,7 +180,8 @@ impl Planner<'_> {
             format!("{magnitude} >= {most} || {programs} > {}", limits::PROGRAMS),
             "NO_VARIANT",
         );
-        self.body.line(format!("plan->programs[{index}] = {programs};"));
+        let spare = self.body.value(&stage.kernel.spare);
+        self.body.line(format!("plan->programs[{index}] = {programs} + {spare};"));
         for (place, Parameter { source, class }) in stage.kernel.parameters.iter().enumerate() {
             let word = match source {
                 ParameterSource::Pointer(tensor) => places[*tensor].clone(),

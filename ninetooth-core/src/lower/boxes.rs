@@ -1,11 +1,10 @@
 //! How producers have the copy engine load a tile.
 //!
-//! The engine fills what is out of bounds several times more slowly than it copies. So of a ragged
-//! tile it gets only the panels and the rows that exist, the last rows through a map whose boxes are just
-//! as high. The producers themselves clear the rest.
+//! The engine fills what is out of bounds with zeros, but several times more slowly than it copies. So
+//! once a slot has the zeros of a ragged tile, it gets only the panels and the rows that exist: the last
+//! rows through a map whose boxes are just as high.
 
 use super::Lowering;
-use crate::element::DType;
 use crate::layout::Panels;
 use crate::schedule::{Boxes, Staged};
 use crate::symbolic::Expr;
@@ -19,9 +18,6 @@ const BOX_ROWS: usize = 256;
 
 /// A row so far before the first that no box reaches a tensor from it.
 const NOWHERE: i64 = -(1 << 16);
-
-/// The bytes that a thread clears at once.
-const VECTOR: usize = 16;
 
 /// The latest fills of a tile's place in a ring that all had the same part of it.
 #[derive(Clone, Copy)]
@@ -49,16 +45,13 @@ impl Lowering<'_> {
 
     /// Whether this is the one producer that asks for boxes.
     pub(super) fn is_chief(&mut self) -> Operand {
-        let (elected, leads) = (self.is_elected(), self.is_first_producer_warp());
-        self.emitter.and(elected, leads)
-    }
-
-    fn is_first_producer_warp(&mut self) -> Operand {
+        let elected = self.is_elected();
         if self.producer_warps() == 1 {
-            return TRUE;
+            return elected;
         }
         let start = self.warp_start();
-        self.emitter.compare(Comparison::Equal, WORD, start, ZERO)
+        let first = self.emitter.compare(Comparison::Equal, WORD, start, ZERO);
+        self.emitter.and(elected, first)
     }
 
     /// The rows of a tile that this block asks for, and those of one box.
@@ -79,23 +72,25 @@ impl Lowering<'_> {
         let (panels, rows) = (&tile.panels, self.rows_to_fetch(tile).1);
         let (all, (mut start, exists)) =
             (Immediate((panels.count * panels.rows()) as u64), self.box_start(boxes));
-        // A spare block needs no tile of its own, and two blocks of a cluster get the same one very slowly.
-        let exists = self.emitter.and(exists, if tile.common { TRUE } else { self.team.writes });
         let whole = self.tensor_map(boxes, panels, (rows as i64).into());
+        start[1] = self.emitter.select(Class::B32, exists, start[1], WORD.immediate(NOWHERE));
         let Some(last) = boxes.last_rows(rows) else {
-            start[1] = self.emitter.select(Class::B32, exists, start[1], WORD.immediate(NOWHERE));
             self.ask([ring, place], base, &start, |_, _, _| (TRUE, whole));
             return all;
         };
-        let (present, [ragged, done]) =
+        let (present, [partly, done]) =
             (self.present(tile, boxes, &start, exists), [(); 2].map(|()| self.emitter.label()));
-        let arriving = present.iter().fold(ZERO, |sum, &rows| self.emitter.indexed(sum, rows, 1));
-        let lacks = self.emitter.compare(Comparison::Less, WORD, arriving, all);
-        self.emitter.branch_if(lacks, ragged);
+        let existing = present.iter().fold(ZERO, |sum, &rows| self.emitter.indexed(sum, rows, 1));
+        let part = self.emitter.indexed(present[0], existing, panels.rows() + 1);
+        let (lacks, cleared) = (
+            self.emitter.compare(Comparison::Less, WORD, existing, all),
+            self.recurs([ring, place], part),
+        );
+        let saves = self.emitter.and(lacks, cleared);
+        self.emitter.branch_if(saves, partly);
         self.region(|lowering| lowering.ask([ring, place], base, &start, |_, _, _| (TRUE, whole)));
-        self.emitter.assign(self.cursors[ring].streaks[place].length, ZERO);
         self.emitter.branch_if(TRUE, done);
-        self.emitter.mark(Opcode::Label(ragged));
+        self.emitter.mark(Opcode::Label(partly));
         self.region(|lowering| {
             let partial = lowering.tensor_map(boxes, panels, last);
             lowering.ask([ring, place], base, &start, |emitter, panel, first| {
@@ -104,13 +99,9 @@ impl Lowering<'_> {
                 let ends = emitter.compare(Comparison::LessEqual, WORD, end, present[0]);
                 (begins, emitter.select(Class::B64, ends, whole, partial))
             });
-            let part = lowering.emitter.indexed(present[0], arriving, panels.rows() + 1);
-            let stale = lowering.is_stale([ring, place], part);
-            lowering.emitter.branch_unless(stale, done);
-            lowering.clear(panels, base, &present);
         });
         self.emitter.mark(Opcode::Label(done));
-        arriving
+        self.emitter.select(Class::B32, saves, existing, all)
     }
 
     /// For each panel of a tile, the rows that exist. Those that have any come first, and have the same.
@@ -173,56 +164,21 @@ impl Lowering<'_> {
         }
     }
 
-    /// Whether this warp must clear the slot: not if its last fill had the same `part`, and left zeros.
-    fn is_stale(&mut self, [ring, place]: [usize; 2], part: Operand) -> Operand {
-        let depth = self.schedule.depth(&self.schedule.rings[ring], self.mapping.stages);
-        let (streak, leads) = (self.cursors[ring].streaks[place], self.is_first_producer_warp());
-        let emitter = &mut self.emitter;
+    /// Notes which `part` of a tile exists, and says whether the slot's last fill had the same.
+    fn recurs(&mut self, [ring, place]: [usize; 2], part: Operand) -> Operand {
+        let depth =
+            Immediate(self.schedule.depth(&self.schedule.rings[ring], self.mapping.stages) as u64);
+        let (streak, emitter) = (self.cursors[ring].streaks[place], &mut self.emitter);
         // Copies, since what is computed from a register is remembered.
         let [last, length] =
             [streak.part, streak.length].map(|own| emitter.variable(Class::B32, own.into()).into());
         let same = emitter.compare(Comparison::Equal, WORD, last, part);
         let length = emitter.select(Class::B32, same, length, ZERO);
-        let stale = emitter.compare(Comparison::Less, WORD, length, Immediate(depth as u64));
         let longer = emitter.offset(length, 1);
-        let longer = emitter.select(Class::B32, stale, longer, length);
+        let longer = emitter.compute(Opcode::Min, WORD, &[longer, depth]);
         emitter.assign(streak.part, part);
         emitter.assign(streak.length, longer);
-        emitter.and(stale, leads)
-    }
-
-    /// Writes zeros after the rows that are present. The swizzle stays within each row, so in each panel
-    /// that is one piece.
-    fn clear(&mut self, panels: &Panels, base: Operand, present: &[Operand]) {
-        let (end, again) =
-            (Immediate((panels.rows() * panels.row_bytes) as u64), self.emitter.label());
-        let starts: Vec<_> = present
-            .iter()
-            .map(|&rows| self.emitter.indexed(ZERO, rows, panels.row_bytes))
-            .collect();
-        let cursor = self.emitter.variable(Class::B32, starts[panels.count - 1]);
-        self.emitter.mark(Opcode::Label(again));
-        let own = self.emitter.indexed(cursor.into(), self.team.thread, VECTOR);
-        let inside = self.emitter.compare(Comparison::Less, WORD, own, end);
-        let address = self.emitter.indexed(base, own, 1);
-        for (panel, &start) in starts.iter().enumerate() {
-            let missing = self.emitter.compare(Comparison::LessEqual, WORD, start, own);
-            let (guard, offset) =
-                (self.emitter.and(inside, missing), (panel * panels.panel_bytes) as i32);
-            self.write(
-                guard,
-                DType::U32,
-                &[ZERO; VECTOR / 4],
-                address,
-                Memory { space: Space::Shared, offset },
-            );
-        }
-        let next = self.emitter.offset(cursor.into(), 32 * VECTOR);
-        let more = self.emitter.compare(Comparison::Less, WORD, next, end);
-        self.emitter.assign(cursor, next);
-        self.emitter.branch_if(more, again);
-        self.emitter.transfer(TRUE, Transfer::ProxyFence, &[]);
-        self.emitter.mark(Opcode::WarpBarrier);
+        emitter.compare(Comparison::Equal, WORD, length, depth)
     }
 
     /// The coordinates of a tile's first lane, and whether the tile exists at all.

@@ -175,16 +175,23 @@ impl<'a> Lowering<'a> {
     /// Gives back the slots that a statement was the last to read, once no product reads them.
     pub(super) fn release(&mut self, statement: &Statement) {
         for ring in self.rings_at(statement, |ring| ring.last) {
-            let full = self.cursors[ring].slot.full;
+            let (full, tiles) = (self.cursors[ring].slot.full, &self.schedule.rings[ring].tiles);
+            let in_threads = self.plan.products.values().any(|own| own.unit != Unit::Warpgroup);
+            // An arrival does not wait for the thread's loads, so a box could overtake them.
+            let overtaken =
+                tiles.iter().any(|tile| tile.boxes.is_some() && (in_threads || tile.in_registers));
+            if overtaken {
+                self.emitter.transfer(TRUE, Transfer::ProxyFence, &[]);
+            }
             let is_factor =
                 |tile: &Staged| self.running.iter().any(|own| own.factors.contains(&tile.value));
-            let busy = self.schedule.rings[ring].tiles.iter().any(is_factor);
+            let busy = tiles.iter().any(is_factor);
+            if overtaken || !busy {
+                self.emitter.mark(Opcode::WarpBarrier);
+            }
             match self.running.last_mut().filter(|_| busy) {
                 Some(newest) => newest.slots.push((ring, full)),
-                None => {
-                    self.emitter.mark(Opcode::WarpBarrier);
-                    self.give_back(TRUE, ring, full);
-                }
+                None => self.give_back(TRUE, ring, full),
             }
         }
     }

@@ -84,7 +84,10 @@ impl Lowering<'_> {
             self.cluster_barrier();
         }
         let kernel = self.emitter.finish(32 * (warps + PRODUCERS), self.shared.end());
-        (Kernel { persistent: true, cluster, ..kernel }, self.shared.end() - start)
+        let [clusters, programs] = [cluster, 1]
+            .map(|size| self.schedule.order.grid(self.program, size).iter().product::<Expr>());
+        let spare = clusters * cluster as i64 - programs;
+        (Kernel { persistent: true, cluster, spare, ..kernel }, self.shared.end() - start)
     }
 
     /// Lowers the producers, and gives the end of their scratch.

@@ -42,16 +42,14 @@ impl Order {
             (down > 0.0 && across > 0.0)
                 .then(|| 1 << (AT_ONCE * down / across).sqrt().log2().round().max(1.0) as u32)
         });
-        // The blocks of a cluster take the same turns. One may repeat the other's program, unseen and
-        // with zeros for some of its tiles.
+        // The blocks of a cluster take the same turns. One may repeat the other's program, unseen.
         let in_step = |axis| {
             statements.iter().all(|own| own.op.blocks().is_empty() || !varies(&own.op, axis))
         };
         let repeatable = program.function.statements().iter().all(|own| {
-            !matches!(own.op, Op::While { .. })
-                && own.op.access().is_none_or(|access| {
-                    own.results.is_empty() || !program.function.writes(access.tensor)
-                })
+            own.op.access().is_none_or(|access| {
+                own.results.is_empty() || !program.function.writes(access.tensor)
+            })
         });
         let axes = (0..rank)
             .rev()

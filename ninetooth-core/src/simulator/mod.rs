@@ -47,11 +47,12 @@ pub fn simulate(
     let written = kernel.instructions.iter().flat_map(|instruction| &instruction.destinations);
     let registers = written.map(|register| register.number as usize + 1).max().unwrap_or(0);
     let (labels, launch, size) = (labels.collect(), global.tick(), kernel.cluster as u32);
-    let blocks = if kernel.persistent {
-        programs.next_multiple_of(size).min(RESIDENT * size)
-    } else {
-        programs
-    };
+    ensure!(
+        programs.is_multiple_of(size),
+        Internal,
+        "{programs} blocks do not fill their clusters"
+    );
+    let blocks = if kernel.persistent { programs.min(RESIDENT * size) } else { programs };
     for first in (0..blocks).step_by(kernel.cluster) {
         let (accessor, each) = (Accessor::new(launch, global.tick()), kernel.threads / 32);
         let warp = |index| Warp {

@@ -121,6 +121,20 @@ fn a_wait_for_the_wrong_phase_fails() {
 }
 
 #[test]
+fn a_box_may_not_overtake_the_loads_of_threads() {
+    let hasty = |all: &mut Vec<Instruction>| {
+        let is = |opcode| move |own: &Instruction| own.opcode == opcode;
+        let load =
+            all.iter().position(is(Opcode::Matrix(Matrix::Load { transposed: false }))).unwrap();
+        let fence =
+            all[load..].iter().position(is(Opcode::Transfer(Transfer::ProxyFence))).unwrap();
+        all.remove(load + fence);
+    };
+    let message = run_on(|left| -left, ("sm_90a", 16), hasty).unwrap_err().to_string();
+    assert!(message.contains("lacks a proxy fence after a read"), "{message}");
+}
+
+#[test]
 fn a_factor_may_not_change_while_its_product_runs() {
     let overwrite = |all: &mut Vec<Instruction>| {
         let commit =

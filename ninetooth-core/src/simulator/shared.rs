@@ -28,7 +28,7 @@ pub struct Agent {
     pub number: usize,
     pub time: u32,
     pub lane: u8,
-    /// Whether it sees what threads write only after a proxy fence.
+    /// Whether it comes after what threads read and write only through a proxy fence.
     pub asynchronous: bool,
 }
 
@@ -62,6 +62,12 @@ impl Clock {
         for (own, other) in self.0.iter_mut().zip(&other.0) {
             *own = [own[0].max(other[0]), own[1].max(other[1])];
         }
+    }
+
+    /// Whether a proxy fence came between the two, if they need one.
+    fn bridges(&self, earlier: Agent, later: Agent) -> bool {
+        let fenced = self.0.get(earlier.number).is_some_and(|times| earlier.time <= times[1]);
+        !later.asynchronous || earlier.asynchronous || fenced
     }
 
     fn orders(&self, earlier: Agent, later: Agent) -> bool {
@@ -110,9 +116,8 @@ impl Shared {
                 Internal,
                 "a read of byte {start} races with a write"
             );
-            let fenced = || clock.0.get(writer.number).is_some_and(|times| writer.time <= times[1]);
             ensure!(
-                !by.asynchronous || writer.asynchronous || fenced(),
+                clock.bridges(writer, by),
                 Internal,
                 "a read of byte {start} lacks a proxy fence"
             );
@@ -134,6 +139,13 @@ impl Shared {
         let safe =
             readers.iter().flatten().chain(writers).all(|&earlier| clock.orders(earlier, by));
         ensure!(safe, Internal, "a write of byte {} races with another access", span.start);
+        let fenced = readers.iter().flatten().all(|&reader| clock.bridges(reader, by));
+        ensure!(
+            fenced,
+            Internal,
+            "a write of byte {} lacks a proxy fence after a read",
+            span.start
+        );
         self.bytes[span]
             .iter_mut()
             .zip(bits.to_le_bytes())

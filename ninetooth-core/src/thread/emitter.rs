@@ -305,6 +305,7 @@ impl Emitter {
             shared_bytes,
             persistent: false,
             cluster: 1,
+            spare: 0.into(),
             parameters,
             maps,
             instructions,

@@ -14,6 +14,8 @@ pub struct Kernel {
     pub persistent: bool,
     /// Blocks that run together.
     pub cluster: usize,
+    /// The blocks to launch beyond one for each program, to fill the clusters.
+    pub spare: Expr,
     pub parameters: Vec<Parameter>,
     /// They are passed after the parameters.
     pub maps: Vec<TensorMap>,

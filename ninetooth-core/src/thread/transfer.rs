@@ -42,7 +42,7 @@ pub enum Transfer {
     Map(usize),
     GenericMap,
     PrefetchMap,
-    /// Lets boxes and asynchronous products see what threads wrote to shared memory.
+    /// Puts what threads read and wrote in shared memory before boxes and asynchronous products.
     ProxyFence,
     /// An address of shared memory, in the block of the cluster that has this rank.
     InBlock,

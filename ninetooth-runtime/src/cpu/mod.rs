@@ -92,6 +92,7 @@ impl Backend for Cpu {
             let (routine, parameters) = Routine::new(program)?;
             Ok(Stage {
                 parameters,
+                spare: 0.into(),
                 executable: Arc::new(Interpreted { routine, cores: self.cores.clone() }),
             })
         };

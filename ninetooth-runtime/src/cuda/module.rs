@@ -41,12 +41,9 @@ pub fn build(cuda: &Cuda, build: &Build<'_>) -> Result<Built> {
         },
         Ok,
     )?;
-    let stage = |(kernel, function): (Kernel, Function)| Stage {
-        parameters: kernel.parameters,
-        executable: Arc::new(function),
-    };
+    let stage = |(kernel, function)| Stage::of(kernel, Arc::new(function));
     Ok(Built {
-        stages: kernels.into_iter().zip(functions).map(stage).collect(),
+        stages: kernels.iter().zip(functions).map(stage).collect(),
         ptx: Some(ptx.text),
         cached,
     })

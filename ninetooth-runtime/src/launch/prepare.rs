@@ -147,7 +147,7 @@ impl Prepared {
                 );
             let command = Command {
                 executable: stage.executable.clone(),
-                programs: program.count(arguments) as u32,
+                programs: (program.count(arguments) + evaluate(&stage.spare, arguments)) as u32,
                 words,
             };
             steps.extend((command.programs > 0).then(|| Step { command, holes: holes.collect() }));

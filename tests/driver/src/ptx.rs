@@ -37,6 +37,7 @@ fn add_line(line: &str, entries: &mut Vec<Entry>) -> Option<()> {
                 shared_bytes: 0,
                 persistent: false,
                 cluster: 1,
+                spare: 0.into(),
                 parameters,
                 maps,
                 instructions,
