@@ -22,7 +22,7 @@ const CYCLES_PER_MICROSECOND: f64 = 1650.0;
 /// Bytes in a cycle: from shared memory, from the L2 cache by boxes and by `cp.async`, and through the scratch.
 const SHARED: f64 = 105.0;
 const BOXES: f64 = 63.0;
-const COPIES: f64 = 28.0;
+const COPIES: f64 = 45.0;
 const SCRATCH: f64 = 22.0;
 /// By how much slower boxes are whose rows straddle the lines of the cache.
 const STRADDLING: f64 = 1.6;
@@ -248,8 +248,11 @@ impl<'a> Model<'a> {
             total.starts += runs * (3.0 - left - right).powi(2);
             let words = function.ty(*sum).dtype.size() as f64 / 4.0;
             total.registers += rows * columns * words + (1.0 - left) * rows * depth / 16.0;
-            total.registers +=
-                if unit == Unit::Warpgroup { 0.0 } else { 2.0 * rows + columns / 2.0 };
+            total.registers += match unit {
+                Unit::Warpgroup => 0.0,
+                Unit::Warp => rows + columns / 8.0,
+                Unit::Thread { .. } => 2.0 * rows + columns / 2.0,
+            };
             // A left factor leaves its warp if threads multiply, or if warps divide the columns.
             let apart = layout.spread.threads.columns()[LANE_BITS..]
                 .iter()
