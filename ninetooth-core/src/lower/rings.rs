@@ -50,13 +50,22 @@ impl<'a> Lowering<'a> {
         if ring.tiles.iter().any(|tile| tile.common) { self.cluster() } else { 1 }
     }
 
+    /// The lanes of each consumer warp that arrive at "empty" in one block. compute-sanitizer's racecheck
+    /// does not let one speak for the others, so all do where producers are slow and store for themselves.
+    fn arriving_lanes(&self, ring: &Ring<'_>) -> usize {
+        let is_narrow =
+            |tile: &Staged| tile.boxes.is_none() && tile.width * self.dtype(tile.value).size() < 16;
+        if self.sharers(ring) == 1 && ring.tiles.iter().any(is_narrow) { 32 } else { 1 }
+    }
+
     pub(super) fn initialise_rings(&mut self) {
         let (first, base) =
             (self.is_first(u32::MAX.into()), self.emitter.special(Special::SharedBase));
         for (index, ring) in self.schedule.rings.iter().enumerate() {
             let boxes = usize::from(ring.tiles.iter().any(|tile| tile.boxes.is_some()));
             let fillers = boxes + if ring.is_boxed() { 0 } else { self.producer_warps() };
-            let arrivals = [fillers, self.mapping.warps * self.sharers(ring)];
+            let arrivals =
+                [fillers, self.mapping.warps * self.sharers(ring) * self.arriving_lanes(ring)];
             let [_, barriers, depth] = self.place_of_ring(index);
             for barrier in 0..2 * depth {
                 let address = self.emitter.offset(base, barriers + barrier * BARRIER);
@@ -198,8 +207,11 @@ impl<'a> Lowering<'a> {
 
     /// Arrives at a slot's "empty", in each block that fills it.
     pub(super) fn give_back(&mut self, guard: Operand, ring: usize, full: Operand) {
-        let empty = self.emitter.offset(full, BARRIER);
-        self.arrive_at(guard, empty, self.sharers(&self.schedule.rings[ring]));
+        let (empty, ring) = (self.emitter.offset(full, BARRIER), &self.schedule.rings[ring]);
+        match self.arriving_lanes(ring) {
+            1 => self.arrive_at(guard, empty, self.sharers(ring)),
+            _ => self.emitter.transfer(guard, Transfer::Arrive, &[empty]),
+        }
     }
 
     /// Has one lane of each warp arrive at a barrier: in this block, or in all `sharers` of its cluster.
