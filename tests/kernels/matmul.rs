@@ -94,7 +94,7 @@ fn gated_mlp_gates_one_half_by_the_other() {
             let (mut out, config) =
                 (Tensor::zeros(device, [70, 40])?, Config::new().with("bk", 16).with("bn", 32));
             ops::GatedMlp::call(&x, &weight, &mut out)
-                .pin(&config.with("bm", bm).with("warps", warps))
+                .pin(&config.with("bm", bm).with("warps", warps).with("stages", 2))
                 .launch()?;
             assert_within(&values(&out)?, &expected, (2f64.powi(-7), 1e-3));
         }

@@ -371,9 +371,12 @@ fn random_products_are_right_or_refused() {
         let size = [(); 3].map(|()| pick(&[0, 16, 48, 64, 128]) + pick(&[0, 1, 2, 8, 16, 24]));
         let lies =
             [(); 3].map(|()| [Lie::Rows, Lie::Columns, Lie::Askew][pick(&[0, 0, 0, 1, 1, 2])]);
-        let [bm, bn, bk] =
-            [&[16, 32, 64, 64, 128, 256][..], &[16, 32, 64, 128, 256, 512], &[16, 32, 64, 128]]
-                .map(&mut pick);
+        let [bm, bn, bk] = [
+            &[16, 32, 64, 64, 128, 256][..],
+            &[16, 32, 48, 64, 80, 96, 128, 160, 256, 512],
+            &[16, 32, 64, 128],
+        ]
+        .map(&mut pick);
         let pinned =
             [[bm, bn, bk, pick(&[1, 2, 4, 4, 8, 8, 16]), pick(&[1, 2, 2, 3, 5]), pick(&[1, 2])]];
         let check =

@@ -173,6 +173,29 @@ fn a_cached_config_is_checked_against_these_arguments() -> Result<()> {
 }
 
 #[test]
+fn a_listed_block_size_is_one_of_its_list() {
+    #[kernel]
+    fn listed(x: &mut Tensor<i32>, #[constexpr] empty: bool) {
+        let sizes: &[usize] = if empty { &[] } else { &[96, 20, 33, 20, 128] };
+        apply(x.tile(block_size_among("block", sizes)), |x| x.store(program_id(0)));
+    }
+    on_each_device(|device| {
+        let (mut x, pin) =
+            (Tensor::zeros(device, [300])?, |size| Config::new().with("block", size));
+        for size in [20, 33, 96, 128] {
+            Listed::call(&mut x, false).pin(&pin(size)).launch()?;
+            assert_same(&x, (0..300).map(|index| (index / size) as f64));
+        }
+        let text = Listed::call(&mut x, false).explain()?;
+        assert!(text.contains("block in 20, 33, 96, 128"), "{text}");
+        let unlisted = Listed::call(&mut x, false).pin(&pin(64)).launch();
+        assert_refused(unlisted, ErrorKind::Config, &["one of 20, 33, 96, 128"]);
+        assert_refused(listed(&mut x, true), ErrorKind::Kernel, &["`block` has no value"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn the_space_is_what_the_inequalities_leave() -> Result<()> {
     #[kernel]
     fn odd(x: &mut Tensor<i32>) {

@@ -62,3 +62,22 @@ fn bench_checks_products_and_takes_turns() {
     assert_eq!(answers.lines().filter(|line| line.parse::<f64>().unwrap() > 0.0).count(), 3);
     assert_fails(&mut asked("11\n"), &["11", "number"]);
 }
+
+#[test]
+fn verbose_reports_winners_and_then_candidates() {
+    let place = Place::new();
+    let workloads = json!([{ "op": "gelu_quick", "dtype": "f32", "shape": [40, 300] }]);
+    fs::write(place.path("workloads.json"), workloads.to_string()).unwrap();
+    for (flag, expected) in [("", [false, false]), ("-v ", [true, false]), ("-vv ", [true, true])] {
+        let mut command = place.command(&format!("{flag}bench workloads.json --turns"));
+        fs::write(place.path("numbers"), "0\n").unwrap();
+        command.stdin(fs::File::open(place.path("numbers")).unwrap());
+        let output = command.env("NINETOOTH_TUNE", "force").output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(
+            ["tuned", "timed"].map(|event| log.contains(&format!("{event} kernel=\"gelu_quick"))),
+            expected,
+            "{log}"
+        );
+    }
+}
