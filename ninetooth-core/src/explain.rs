@@ -3,7 +3,7 @@
 use crate::compiled::CompiledStage;
 use crate::lower::{Movement, Narrowed, Route, movements};
 use crate::passes::IndexWidth;
-use crate::space::{Binding, Census, Space, is_doubling};
+use crate::space::{Binding, Census, Space, progression};
 use crate::symbolic::Var;
 use crate::trace::{Source, Trace};
 use crate::{Compiled, commas};
@@ -24,9 +24,7 @@ pub fn space(trace: &Trace, binding: &Binding, space: &Space<'_>, ranked: usize)
     let all =
         domains.iter().fold(1, |all: u128, (_, values)| all.saturating_mul(values.len() as u128));
     let domain = |(name, values): &(String, Vec<i64>)| match &values[..] {
-        [first, second, _, .., last]
-            if is_doubling(values) || last - first < values.len() as i64 =>
-        {
+        [first, second, _, .., last] if progression(values).is_some() => {
             format!("{name} in {first}, {second} ... {last}")
         }
         values => format!("{name} in {}", commas(values)),

@@ -61,9 +61,9 @@ impl Backend for Simulated {
         let (kernels, module) = build.for_gpu(self.arch, self.description.shared_limit)?;
         lock(&self.modules).push(module.text.clone());
         lock(&self.entries).extend(module.entries.into_iter().zip(kernels.clone()));
-        let stage = |kernel: Kernel| Stage::of(&kernel, Arc::new(kernel.clone()));
+        let stage = |kernel: Arc<Kernel>| Stage::of(&kernel, kernel.clone());
         Ok(Built {
-            stages: kernels.into_iter().map(stage).collect(),
+            stages: kernels.into_iter().map(Arc::new).map(stage).collect(),
             ptx: Some(module.text),
             cached: false,
         })

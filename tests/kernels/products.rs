@@ -1,5 +1,6 @@
 //! `dot`: every type, unit and way of fetching, against sums in `f64`.
 
+use ninetooth::ops::Bmm;
 use ninetooth::prelude::*;
 use ninetooth::{ErrorKind, Result};
 use rand::RngExt;
@@ -17,22 +18,6 @@ pub fn mm<T: Number, U: Number>(
     let a = a.tile((bm, bk)).tile((1, ..)).expand((.., c.size(1))).inner(|a| a.squeeze(0));
     let b = b.tile((bk, bn)).tile((.., 1)).expand((c.size(0), ..)).inner(|b| b.squeeze(1));
     apply((a, b, c), |a, b, c| {
-        let mut sum = zeros::<T::Acc>(c.shape());
-        for i in 0..a.size(0) {
-            sum += dot(a.at(i).load(), b.at(i).load());
-        }
-        c.store(sum);
-    });
-}
-
-/// The same over the stock arrangement, whose space also has tiles of few rows and of other widths.
-#[kernel]
-fn stock<T: Float, U: Float>(
-    #[shape(m, k)] a: &Tensor<T>,
-    #[shape(k, n)] b: &Tensor<T>,
-    #[shape(m, n)] c: &mut Tensor<U>,
-) {
-    apply(arrange::matrix_product(a, b, c), |a, b, c| {
         let mut sum = zeros::<T::Acc>(c.shape());
         for i in 0..a.size(0) {
             sum += dot(a.at(i).load(), b.at(i).load());
@@ -78,13 +63,13 @@ fn check<T: Float, U: Float>(
     ninetooth::ops::copy(&digits::<T>(device, &[k, n], 2)?, &mut b.inner)?;
     let expected = multiplied(&values(&a.inner)?, &values(&b.inner)?, [m, n, k]);
     let configs = choose(
-        Stock::call(&a.inner, &b.inner, &mut guarded::<U>(device, [m, n], lies[2])?.inner)
+        Bmm::call(&a.inner, &b.inner, &mut guarded::<U>(device, [m, n], lies[2])?.inner)
             .configs()?,
     );
     in_parallel(&configs, |config| {
         println!("{} {:?} {lies:?} {config}", T::DTYPE, [m, n, k]);
         let mut c = guarded::<U>(device, [m, n], lies[2])?;
-        Stock::call(&a.inner, &b.inner, &mut c.inner).pin(config).launch()?;
+        Bmm::call(&a.inner, &b.inner, &mut c.inner).pin(config).launch()?;
         assert_same(&c.inner, expected.iter().copied());
         c.check();
         Ok(())
@@ -331,6 +316,8 @@ fn hopper_gets_boxes_and_falls_back_by_itself() {
     };
     let words =
         ["wgmma", "cp.async.bulk.tensor", "multicast", "cp.async.c", "mma.sync", "ldmatrix", "fma"];
+    // A cluster pays where rows straddle the lines of the cache.
+    assert_eq!(has(ptx("sm_90a", 4096), &words), [true, true, false, false, false, false, false]);
     assert_eq!(has(ptx("sm_90a", 4104), &words), [true, true, true, false, false, false, false]);
     assert_eq!(has(ptx("sm_90a", 4098), &words), [true, false, false, true, false, true, false]);
     assert_eq!(has(ptx("sm_80", 4096), &words), [false, false, false, true, true, true, false]);

@@ -48,6 +48,11 @@ impl Panels {
         }
     }
 
+    /// The elements in a row of one panel.
+    pub fn columns(&self) -> usize {
+        self.tile.extents()[self.inner] / self.count
+    }
+
     pub fn rows(&self) -> usize {
         self.tile.extents()[1 - self.inner]
     }

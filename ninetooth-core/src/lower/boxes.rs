@@ -116,7 +116,7 @@ impl Lowering<'_> {
             let size = self.uniform(&boxes.dimensions[axis].size);
             self.emitter.compute(Opcode::Sub, WORD, &[size, start[axis]])
         });
-        let (width, emitter) = (self.panel_width(tile), &mut self.emitter);
+        let (width, emitter) = (tile.panels.columns(), &mut self.emitter);
         let rows = emitter.compute(Opcode::Max, WORD, &[rows, ZERO]);
         let rows =
             emitter.compute(Opcode::Min, WORD, &[rows, Immediate(tile.panels.rows() as u64)]);
@@ -127,10 +127,6 @@ impl Lowering<'_> {
             present.push(emitter.select(Class::B32, begins, present[0], ZERO));
         }
         present
-    }
-
-    fn panel_width(&self, tile: &Staged) -> usize {
-        tile.panels.row_bytes / self.dtype(tile.value).size()
     }
 
     /// Asks for this block's boxes of a tile. `choose` gets the panel and the row at which one starts, and
@@ -145,7 +141,7 @@ impl Lowering<'_> {
         let tile = &self.schedule.rings[ring].tiles[place];
         let (panels, (share, rows)) = (&tile.panels, self.rows_to_fetch(tile));
         let (chief, multicast) = (self.is_chief(), share < panels.rows());
-        let (rank, width) = (if multicast { self.rank() } else { ZERO }, self.panel_width(tile));
+        let (rank, width) = (if multicast { self.rank() } else { ZERO }, tile.panels.columns());
         let (full, emitter) = (self.cursors[ring].slot.full, &mut self.emitter);
         for row in (0..share).step_by(rows) {
             let first = emitter.indexed(Immediate(row as u64), rank, share);
@@ -200,7 +196,7 @@ impl Lowering<'_> {
             |expr: &Expr| self.emitter.declare(ParameterSource::Index(expr.clone()), Class::B64);
         let sizes: Vec<_> = boxes.dimensions.iter().map(|own| word(&own.size)).collect();
         let strides = boxes.dimensions[1..].iter().map(|own| word(&own.stride)).collect();
-        let (columns, rows) = (panels.row_bytes / element_bytes, word(&rows));
+        let (columns, rows) = (panels.columns(), word(&rows));
         self.emitter.map(TensorMap { pointer, sizes, strides, element_bytes, columns, rows })
     }
 }

@@ -5,17 +5,14 @@
 
 use std::rc::Rc;
 
-use super::Plan;
+use super::plan::{Plan, SECTOR};
 use crate::layout::{LANE_BITS, Layout, LinearMap, Panels, Points, Spread, bits};
 use crate::passes::Contiguity;
 use crate::schedule::{Boxes, Schedule};
-use crate::tile::{Op, Statement, named_values};
+use crate::tile::{Op, Statement};
 
 /// The bytes of a piece.
 const PIECE: usize = 2048;
-
-/// Bytes that memory is written in.
-const SECTOR: usize = 32;
 
 #[derive(Clone)]
 pub struct Pieces {
@@ -45,9 +42,8 @@ impl Pieces {
             .filter_map(|own| own.op.access())
             .filter(|own| own.tensor == access.tensor);
         let (ty, (layout, direct)) = (program.function.ty(*value), plan.access(statement));
-        let mut named = statement.op.exprs().into_iter().flat_map(named_values);
         let plain = access.mask.is_none() && !access.scatters && accesses.count() == 1;
-        let plain = plain && named.all(|value| program.function.ty(value).is_single());
+        let plain = plain && !program.is_indirect(access);
         (plain && layout.tile.rank() == 2 && layout.spread.copies() == 0).then_some(())?;
 
         let (inner, size) = (direct.axis, ty.dtype.size());

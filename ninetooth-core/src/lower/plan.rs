@@ -17,8 +17,8 @@ use crate::tile::{Op, Statement, Value, named_values};
 /// A value is recomputed through at most this many statements.
 const RECOMPUTED_DEPTH: usize = 48;
 
-/// Bytes that a warp must touch in one piece for an access to keep its group's layout.
-const SECTOR: usize = 32;
+/// Bytes that memory moves at once. A warp that touches fewer in one piece wants another layout.
+pub const SECTOR: usize = 32;
 
 pub struct Plan<'a> {
     pub program: &'a Program,

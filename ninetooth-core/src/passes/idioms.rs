@@ -21,27 +21,31 @@ impl Pass for Idioms {
         let Op::Map(function, operands) = builder.definition(terms[1 - one])?.clone() else {
             return None;
         };
-        let rough = function == Operator::Tanh && dtype == DType::F32;
-        // A constant factor of the argument joins the one that it gets here.
-        let (argument, factor) =
-            scaled(builder, operands[0]).filter(|_| rough).unwrap_or((operands[0], 1.0));
-        build(builder, &[argument], |operands| match function {
-            _ if rough => {
-                let decay = (operands[0] * (-2.0 * LOG2_E * factor)).apply(Operator::Exp2, &[]);
-                Some(decay.fma(0.5, 0.5).apply(Operator::RoughRecip, &[]))
+        match function {
+            Operator::Tanh if dtype == DType::F32 => {
+                // A constant factor of the argument joins the one that it gets here.
+                let (argument, factor) = scaled(builder, operands[0]).unwrap_or((operands[0], 1.0));
+                build(builder, &[argument], |x| {
+                    let decay = (x[0] * (-2.0 * LOG2_E * factor)).apply(Operator::Exp2, &[]);
+                    Some(decay.fma(0.5, 0.5).apply(Operator::RoughRecip, &[]))
+                })
             }
-            Operator::Tanh => Some((operands[0] * 2.0).apply(Operator::Sigmoid, &[]) * 2.0),
-            Operator::Erf => Some((-operands[0]).apply(Operator::Erfc, &[])),
+            Operator::Tanh => build(builder, &operands, |x| {
+                Some((x[0] * 2.0).apply(Operator::Sigmoid, &[]) * 2.0)
+            }),
+            Operator::Erf => {
+                build(builder, &operands, |x| Some((-x[0]).apply(Operator::Erfc, &[])))
+            }
             _ => None,
-        })
+        }
     }
 }
 
-/// The other factor of a product with a moderate constant, and that constant.
+/// The other factor of an `f32` product with a moderate constant, and that constant.
 fn scaled(builder: &Builder, product: Value) -> Option<(Value, f64)> {
     let Op::Map(Operator::Mul, factors) = builder.definition(product)? else { return None };
     (0..2).find_map(|side| {
-        let constant = f64::from(f32::from_bits(builder.as_constant(factors[side])? as u32));
+        let constant = DType::F32.decode(builder.as_constant(factors[side])?);
         (1e-9..1e9).contains(&constant.abs()).then_some((factors[1 - side], constant))
     })
 }

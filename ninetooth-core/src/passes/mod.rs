@@ -24,7 +24,7 @@ pub use specialise::{size_class, specialise};
 
 use crate::element::DType;
 use crate::symbolic::{Expr, Var};
-use crate::tile::{Access, Function, Op, rewrite};
+use crate::tile::{Access, Function, Op, named_values, rewrite};
 use crate::{Result, Target, commas, ensure};
 
 /// One `apply`, for one set of facts and block sizes. Its tiles have constant extents, and
@@ -96,6 +96,12 @@ impl Program {
             .map(|(index, stride)| index * stride)
             .sum::<Expr>()
             .recombine()
+    }
+
+    /// Whether a tile, and not only scalars, says where the lanes of an access are or which exist.
+    pub fn is_indirect(&self, access: &Access) -> bool {
+        let mut named = access.coordinates.iter().chain(&access.guards).flat_map(named_values);
+        named.any(|value| !self.function.ty(value).is_single())
     }
 
     /// The number of programs for these arguments.

@@ -4,7 +4,7 @@
 use crate::layout::Panels;
 use crate::passes::Program;
 use crate::symbolic::{Expr, Var};
-use crate::tile::{Access, named_values};
+use crate::tile::Access;
 
 /// The most dimensions of a map.
 const RANK: usize = 5;
@@ -33,8 +33,7 @@ impl Boxes {
         let storage = &program.tensors[access.tensor];
         let element = storage.dtype.size() as i64;
         let has_lanes = |expr: &Expr| expr.mentions(|var| matches!(var, Var::Lane(_)));
-        let mut named = access.coordinates.iter().chain(&access.guards).flat_map(named_values);
-        let plain = named.all(|value| program.function.ty(value).is_single());
+        let plain = !program.is_indirect(access);
         let whole = panels.row_bytes as i64 >= ALIGNMENT && panels.rows().is_multiple_of(8);
         (plain && whole && storage.alignment as i64 >= ALIGNMENT).then_some(())?;
 

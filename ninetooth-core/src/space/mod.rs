@@ -81,12 +81,9 @@ impl<'a> Space<'a> {
             let allowed = std::mem::replace(&mut space.domains[index], vec![value]);
             if !allowed.contains(&value) {
                 let (first, last) = (allowed[0], allowed[allowed.len() - 1]);
-                let rule = if last - first < allowed.len() as i64 {
-                    format!("an integer in {first}..={last}")
-                } else if is_doubling(&allowed) {
-                    format!("a power of two in {first}..={last}")
-                } else {
-                    format!("one of {}", commas(&allowed))
+                let rule = match progression(&allowed) {
+                    Some(kind) => format!("{kind} in {first}..={last}"),
+                    None => format!("one of {}", commas(&allowed)),
                 };
                 out_of_bounds = Some(error!(Config, "`{name}` is {value}, and must be {rule}"));
             }
@@ -150,12 +147,13 @@ fn settings(target: Target, has_dot: bool) -> Vec<Vec<i64>> {
     vec![vec![1, 2, 4, 8, 16], up_to(8, arch.has_pipelines()), cluster, overlap]
 }
 
-/// Whether the values are all powers of two from the first to the last.
-pub(crate) fn is_doubling(values: &[i64]) -> bool {
-    values
-        .iter()
-        .zip(0..)
-        .all(|(&value, place)| value.count_ones() == 1 && value >> place == values[0])
+/// What each of some rising values is, if they are all of that kind from the first to the last.
+pub(crate) fn progression(values: &[i64]) -> Option<&'static str> {
+    let steps = |next: fn(i64) -> i64| values.windows(2).all(|pair| next(pair[0]) == pair[1]);
+    if steps(|value| value + 1) {
+        return Some("an integer");
+    }
+    (values[0].count_ones() == 1 && steps(|value| 2 * value)).then_some("a power of two")
 }
 
 pub(crate) fn names_meta(expr: &Expr) -> bool {
