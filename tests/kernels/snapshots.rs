@@ -82,6 +82,7 @@ fn a_row_that_fits_is_loaded_once() -> Result<()> {
     let (x, mut out) =
         (Tensor::<f16>::empty(&device, [512, 1024])?, Tensor::empty(&device, [512, 1024])?);
     let ptx = ops::Softmax::call(&x, &mut out).pin(&config().with("rows", 1)).ptx("sm_90a")?;
+    let (_, ptx) = ptx.split_once("griddepcontrol.wait").unwrap();
     assert_eq!(["ld.global", "bra", "bar.sync"].map(|word| ptx.matches(word).count()), [1, 0, 2]);
     alloc::rope_interleaved(
         &Tensor::<f16>::empty(&device, [512, 32, 128])?,
@@ -89,6 +90,25 @@ fn a_row_that_fits_is_loaded_once() -> Result<()> {
         &x.slice(1, 64..128)?,
     )?;
     assert!(!device.take_ptx()[0].contains("shared"));
+    Ok(())
+}
+
+/// The rows that a lookup gathers depend on what the launch before may still write.
+#[test]
+fn tiles_at_known_places_are_prefetched_before_the_wait() -> Result<()> {
+    let device = Device::offline("sm_90a")?;
+    let prefetches = |ptx: &str| {
+        let (before, after) = ptx.split_once("griddepcontrol.wait").unwrap();
+        assert!(!before.contains("ld.global") && !after.contains("prefetch"), "{ptx}");
+        before.matches("prefetch.global.L2").count()
+    };
+    assert_eq!(prefetches(&activation(32, 14336, "sm_90a")?), 2);
+    alloc::embedding(
+        &Tensor::<f16>::empty(&device, [99, 512])?,
+        &Tensor::<i32>::empty(&device, [1])?,
+    )?;
+    assert_eq!(prefetches(&device.take_ptx()[0]), 1);
+    assert!(!activation(32, 14336, "sm_89")?.contains("prefetch"));
     Ok(())
 }
 

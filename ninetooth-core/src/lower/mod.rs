@@ -13,6 +13,7 @@ mod delay;
 mod exchange;
 mod fetch;
 mod index;
+mod launch;
 mod memory;
 mod ordering;
 mod outlets;
@@ -36,7 +37,7 @@ use crate::passes::{IndexWidth, Program};
 use crate::schedule::{Mapping, Schedule};
 use crate::symbolic::{Expr, Var};
 use crate::thread::{
-    Class, Emitter, Kernel, Opcode, Operand, ParameterSource, Scoped, Special, Type, verify,
+    Class, Emitter, Kernel, Operand, ParameterSource, Scoped, Special, Type, verify,
 };
 use crate::tile::{Block, Op, Statement, TileType, Value};
 use crate::{Arch, Result, ensure, error, limits};
@@ -171,13 +172,6 @@ impl<'a> Lowering<'a> {
         self.follow_previous_launch();
         self.block(&self.program.function.body);
         self.emitter.finish(32 * self.mapping.warps, self.shared.end())
-    }
-
-    fn follow_previous_launch(&mut self) {
-        if self.arch.has_dependent_launch() {
-            self.emitter.mark(Opcode::LaunchDependents);
-            self.emitter.mark(Opcode::WaitForPrevious);
-        }
     }
 
     /// No product that it starts is left running.

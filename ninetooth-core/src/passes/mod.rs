@@ -44,6 +44,7 @@ pub struct Storage {
     pub strides: Vec<Expr>,
     /// Of its first element, in bytes, up to 16.
     pub alignment: usize,
+    pub is_scratch: bool,
 }
 
 impl Storage {
@@ -156,7 +157,8 @@ pub fn evaluate(expr: &Expr, arguments: &[i64]) -> i64 {
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, Storage { dtype, shape, strides, alignment }) in self.tensors.iter().enumerate()
+        for (index, Storage { dtype, shape, strides, alignment, .. }) in
+            self.tensors.iter().enumerate()
         {
             writeln!(
                 f,

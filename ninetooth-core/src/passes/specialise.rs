@@ -19,6 +19,7 @@ pub fn specialise(trace: &Trace, facts: &Facts, metas: &[i64]) -> Vec<Program> {
             shape: all(&info.shape),
             strides: all(&info.strides),
             alignment,
+            is_scratch: info.parameter.is_none(),
         });
     let tensors: Vec<_> = tensors.collect();
     let program = |stage: &crate::trace::Stage| Program {

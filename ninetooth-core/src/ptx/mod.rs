@@ -114,6 +114,9 @@ impl Display for Instruction {
                     commas(&sources[1..])
                 )
             }
+            Opcode::Prefetch(offset) => {
+                write!(f, "prefetch.global.L2 {}", address(&sources[0], offset))
+            }
             Opcode::ShuffleIndex => {
                 write!(f, "shfl.sync.idx.b32 {results}, {}, 31, -1", commas(sources))
             }

@@ -89,6 +89,11 @@ impl Allocation {
         span.ok_or_else(|| error!(Internal, "byte {start} is out of bounds of {length}"))
     }
 
+    /// Fails if a byte is out of bounds.
+    pub fn holds(&mut self, byte: usize) -> Result<()> {
+        self.span(byte, 1).map(drop)
+    }
+
     pub fn read(&mut self, start: usize, size: usize, by: Accessor) -> Result<u64> {
         self.span(start, size)?.iter_mut().rev().try_fold(0, |bits, byte| {
             ensure!(

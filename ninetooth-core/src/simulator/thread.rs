@@ -117,6 +117,11 @@ impl Cluster<'_> {
                     self.store(warp, lane, memory.space, (address, size), value)?;
                 }
             }
+            Opcode::Prefetch(offset) => {
+                let (allocation, start) =
+                    self.global.find(inputs[0].wrapping_add_signed(offset.into()))?;
+                allocation.holds(start)?;
+            }
             Opcode::Atomic(kind) => {
                 let address = aligned(inputs[0], size)?;
                 outputs[0] = self.load(warp, lane, Space::Contended, address, size)?;

@@ -109,6 +109,8 @@ pub enum Opcode {
     Load(Memory),
     Store(Memory),
     Atomic(AtomicKind),
+    /// Into the L2 cache, from this many bytes after an address of global memory.
+    Prefetch(i32),
     /// The source of the lane whose number is given, or differs in the given bits.
     ShuffleIndex,
     ShuffleXor,
@@ -238,6 +240,7 @@ impl Opcode {
             self,
             Store(_)
                 | Atomic(_)
+                | Prefetch(_)
                 | Barrier
                 | WarpBarrier
                 | Matrix(_)

@@ -107,16 +107,15 @@ fn plain(parts: &[&str], words: &mut Vec<&str>) -> Option<Opcode> {
         ["mov", _] => Move,
         ["ld", "param", _] => Parameter(numbered("p", words.pop()?)?),
         [access @ ("ld" | "st"), space, ..] => {
-            let (base, offset) = words.first()?.split_once('+').unwrap_or((words[0], "0"));
             let space = match space {
                 "shared" => Space::Shared,
                 "relaxed" => Space::Contended,
                 _ => Space::Global,
             };
-            words[0] = base;
-            let memory = Memory { space, offset: offset.parse().ok()? };
+            let memory = Memory { space, offset: take_offset(words)? };
             if access == "ld" { Load(memory) } else { Store(memory) }
         }
+        ["prefetch", "global", _] => Prefetch(take_offset(words)?),
         ["atom", _, "add", ..] => Atomic(AtomicKind::Add),
         ["atom", _, "min", ..] => Atomic(AtomicKind::Min),
         ["atom", _, "max", ..] => Atomic(AtomicKind::Max),
@@ -150,6 +149,13 @@ fn plain(parts: &[&str], words: &mut Vec<&str>) -> Option<Opcode> {
             names.split(' ').zip(opcodes).find(|&(name, _)| name == parts[0])?.1
         }
     })
+}
+
+/// The constant of the address that is the first word.
+fn take_offset(words: &mut [&str]) -> Option<i32> {
+    let (base, offset) = words.first()?.split_once('+').unwrap_or((words[0], "0"));
+    words[0] = base;
+    offset.parse().ok()
 }
 
 fn matrix(parts: &[&str], words: &mut Vec<&str>) -> Option<Matrix> {
