@@ -51,11 +51,9 @@ impl<'a> Lowering<'a> {
     }
 
     /// The lanes of each consumer warp that arrive at "empty" in one block. compute-sanitizer's racecheck
-    /// does not let one speak for the others, so all do where producers are slow and store for themselves.
+    /// does not let one speak for the others, so all do where threads fill the slots.
     fn arriving_lanes(&self, ring: &Ring<'_>) -> usize {
-        let is_narrow =
-            |tile: &Staged| tile.boxes.is_none() && tile.width * self.dtype(tile.value).size() < 16;
-        if self.sharers(ring) == 1 && ring.tiles.iter().any(is_narrow) { 32 } else { 1 }
+        if self.sharers(ring) == 1 && !ring.is_boxed() { 32 } else { 1 }
     }
 
     pub(super) fn initialise_rings(&mut self) {
