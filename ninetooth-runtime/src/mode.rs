@@ -35,6 +35,8 @@ pub struct Deferral {
     pub commands: Vec<Command>,
     /// Each with whether it is written.
     pub storages: Vec<(Arc<Storage>, bool)>,
+    /// The largest scratch so far. Recorded launches run in order, so they share it.
+    scratch: Option<Arc<Storage>>,
     pub inspected: Vec<Inspected>,
     /// The kernels and signatures that have been surveyed or planned.
     pub seen: FxHashSet<(TypeId, Box<[u64]>)>,
@@ -75,6 +77,7 @@ impl Mode {
             mode: self,
             commands,
             storages,
+            scratch: None,
             inspected,
             seen,
         }));
@@ -87,6 +90,18 @@ impl Mode {
 /// `None` if nothing is deferred.
 pub fn defer<R>(add: impl FnOnce(&mut Deferral) -> R) -> Option<R> {
     DEFERRAL.with_borrow_mut(|deferral| deferral.as_mut().map(add))
+}
+
+/// At least so many bytes, for one launch to pass results between its steps.
+pub fn scratch(device: &Device, bytes: usize) -> Result<Arc<Storage>> {
+    if Mode::of(device) != Mode::Record {
+        return Storage::new(device, bytes, false);
+    }
+    let known = defer(|recording| recording.scratch.clone()).flatten();
+    let known = known.filter(|scratch| scratch.bytes >= bytes);
+    let scratch = known.map_or_else(|| Storage::new(device, bytes, false), Ok)?;
+    defer(|recording| recording.scratch = Some(scratch.clone()));
+    Ok(scratch)
 }
 
 /// Records some launches, or makes them with `run` on the current stream. `commands` has the same launches,

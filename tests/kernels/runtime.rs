@@ -78,6 +78,23 @@ fn each_launch_of_a_chain_sees_the_last_ones_output() -> Result<()> {
     Ok(())
 }
 
+/// A scratch for each launch would be more than a GPU, or the mock of one, holds.
+#[test]
+fn the_launches_of_a_graph_share_their_scratch() -> Result<()> {
+    #[kernel]
+    fn increment(#[shape(1)] x: &mut Tensor<i32>, room: usize) {
+        let passed = scratch::<i32>(room).slice(0, ..1).tile(1);
+        apply((x.tile(1), passed), |x, passed| passed.store(x.load() + 1));
+        apply((x.tile(1), passed), |x, passed| x.store(passed.load()));
+    }
+    let (device, room) = (hardware(), if on_real_gpu() { 1 << 28 } else { 1 << 17 });
+    let mut x = Tensor::zeros(&device, [1])?;
+    let mut rooms = [room / 2, room].into_iter().cycle().take(300);
+    device.record(|| rooms.try_for_each(|room| increment(&mut x, room)))?.replay()?;
+    assert_same(&x, [300.0]);
+    Ok(())
+}
+
 #[test]
 fn a_graph_runs_only_when_replayed_and_keeps_its_memory() {
     on_each_device(|device| {

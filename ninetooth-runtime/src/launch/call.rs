@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::prepare::Prepared;
 use crate::mode::{self, Mode};
-use crate::tensor::{RawTensor, Storage};
+use crate::tensor::RawTensor;
 use crate::{Device, TensorOf};
 
 /// A kernel with its arguments, from the `call` of its handle.
@@ -268,7 +268,7 @@ impl<'a> Request<'a> {
         let prepared = self.prepared(device, body)?;
         self.ensure_disjoint(&prepared)?;
         let scratch = (prepared.scratch_bytes > 0)
-            .then(|| Storage::new(device, prepared.scratch_bytes, false))
+            .then(|| mode::scratch(device, prepared.scratch_bytes))
             .transpose()?;
         let storages = self.tensors().map(|(_, tensor, writable)| (&tensor.storage, writable));
         let storages = storages.chain(scratch.iter().map(|scratch| (scratch, true)));
