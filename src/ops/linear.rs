@@ -15,7 +15,7 @@ pub fn mm<T: Number, U: Number>(a: &Tensor<T>, b: &Tensor<T>, out: &mut Tensor<U
 }
 
 /// As [`mm`], with the depth shared out among programs, whose sums a second step adds. [`mm`] and
-/// [`linear`] do this by themselves where the output is too small to keep a GPU busy.
+/// [`linear`] do this by themselves where the depth is large, and the output too small to keep a GPU busy.
 pub fn mm_split_k<T: Number, U: Number>(
     a: &Tensor<T>,
     b: &Tensor<T>,
@@ -68,12 +68,20 @@ fn multiply<T: Number, U: Number>(
         return kernels::mm(a, b, bias, finish, out);
     };
     let m = a.len() / k.max(1);
-    if k >= 2048 && m.div_ceil(64) * n.div_ceil(32) <= 48 && !a.device().holds_one_config() {
-        return kernels::mm_split_k(a, b, bias, finish, out);
-    }
+    let kernel = match gains_by_splitting([m, n, k]) && !a.device().holds_one_config() {
+        true => kernels::mm_split_k,
+        false => kernels::mm,
+    };
     // A factor that many programs read repays a copy.
     let (left, right) = (realigned(a, n >= 256 && k >= 128)?, realigned(b, m >= 256 && k >= 128)?);
-    kernels::mm(left.as_ref().unwrap_or(a), right.as_ref().unwrap_or(b), bias, finish, out)
+    kernel(left.as_ref().unwrap_or(a), right.as_ref().unwrap_or(b), bias, finish, out)
+}
+
+/// Whether a product is deep, and has too few tiles for a GPU: of the smallest, or else of those that are
+/// large enough for tensor cores not to wait for their factors. A thin one waits for memory anyway.
+fn gains_by_splitting([m, n, k]: [usize; 3]) -> bool {
+    let tiles = |rows, columns| m.div_ceil(rows).saturating_mul(n.div_ceil(columns));
+    k >= 2048 && tiles(64, 32) <= 48 || k >= 8192 && m.min(n) > 128 && tiles(128, 128) <= 96
 }
 
 /// A copy of a matrix whose rows start at multiples of 16 bytes, if neither its rows nor its columns do.
@@ -133,11 +141,11 @@ mod kernels {
         #[constexpr] finish: Finish<'_, T>,
         #[shape(..rows, n)] out: &mut Tensor<U>,
     ) {
-        let (a, out, splits) =
-            (a.flatten(..-1), out.flatten(..-1), block_size_in("splits", 2..=128));
+        let (a, out) = (a.flatten(..-1), out.flatten(..-1));
+        let splits = block_size_among("splits", &[2, 3, 4, 6, 8, 16, 32, 64, 128]);
         let (bm, bn, bk) = (
-            block_size_in("bm", 16..=128),
-            block_size_in("bn", 32..=128),
+            block_size_in("bm", 16..=256),
+            block_size_among("bn", &[32, 64, 128, 160, 192, 256]),
             block_size_in("bk", 64..=128),
         );
         let partial = scratch::<T::Acc>((splits, out.shape()));
@@ -152,8 +160,10 @@ mod kernels {
             }
             sums.store(sum);
         });
-        apply((partial.tile((.., 1, 128)).squeeze(0), out.tile((1, 128))), |partial, out| {
-            let bias = bias.map(|bias| bias.tile(128).at(program_id(1)).load());
+        let (rows, columns) = ((32 / splits).max(1), 128);
+        let partial = partial.tile((.., rows, columns)).squeeze(0);
+        apply((partial, out.tile((rows, columns))), |partial, out| {
+            let bias = bias.map(|bias| bias.tile(columns).at(program_id(1)).load());
             out.store(finish.apply(partial.load().sum(0).squeeze(0), bias));
         });
     }

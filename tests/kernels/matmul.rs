@@ -16,7 +16,9 @@ fn linear<T: Element>(x: &Tensor<T>, weight: &Tensor<T>) -> Result<Vec<f64>> {
 fn mm_splits_and_realigns_by_itself() {
     on_each_device(|device| {
         let large = if on_real_gpu() || device.is_cpu() { [257, 259, 301] } else { [2, 2, 2] };
-        for [m, n, k] in [[40, 24, 72], [1, 33, 5], [3, 40, 2100], [4, 4, 0], [0, 4, 4], large] {
+        let deep = if on_real_gpu() { [300, 701, 8200] } else { [35, 130, 200] };
+        let small = [[40, 24, 72], [1, 33, 5], [3, 40, 2100], [4, 4, 0], [0, 4, 4]];
+        for [m, n, k] in small.into_iter().chain([large, deep]) {
             let (a, b) = (digits::<bf16>(device, &[m, k], 1)?, digits(device, &[k, n], 2)?);
             let expected = multiplied(&values(&a)?, &values(&b)?, [m, n, k]);
             for mm in [ops::mm, ops::mm_split_k] {
