@@ -247,6 +247,45 @@ fn work_grows_with_the_logarithm_of_the_token_count() -> Result<()> {
 }
 
 #[test]
+fn a_listed_block_size_is_tuned_for_each_class_of_its_grid() -> Result<()> {
+    #[kernel]
+    fn ones(#[shape(_)] x: &mut Tensor<i32>, #[shape(_)] table: &Tensor<i32>) {
+        apply(x.tile(block_size_among("block", &[32, 48, 64])), |x| {
+            x.store(table.tile(1).at(0).load() + 1)
+        });
+    }
+    let folder = tempdir().unwrap();
+    let device = open(folder.path(), Tune::On);
+    let zeros = |length: usize| Tensor::zeros(&device, [length]);
+    for (length, other, tuned) in
+        [(65, 257, 1), (127, 257, 1), (257, 257, 2), (319, 511, 2), (321, 257, 3), (511, 257, 4)]
+    {
+        let mut x = zeros(length)?;
+        ones(&mut x, &zeros(other)?)?;
+        assert_same(&x, vec![1.0; length]);
+        assert_eq!(device.counters().tuned, tuned, "{length}");
+    }
+    Ok(())
+}
+
+/// With 256 of these for each thread, the driver compiles for over ten seconds.
+#[test]
+fn long_code_is_not_among_the_configs_that_race() -> Result<()> {
+    #[kernel]
+    fn noise(x: &mut Tensor<f16>) {
+        apply(elements(x), |x| x.store(random_normal(7u64, x.position())));
+    }
+    let device = Device::offline("sm_90a")?;
+    for config in &Noise::call(&mut Tensor::empty(&device, [1 << 28])?).configs()?[..20] {
+        assert!(
+            config.get("block") <= config.get("warps").map(|warps| warps * 32 * 32),
+            "{config}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn the_models_choice_is_shared_by_a_class_of_sizes_in_any_order() -> Result<()> {
     let config = |device: &Device, rows: usize| {
         let empty = |rows| Tensor::<f16>::empty(device, [1, rows, 1024]);
@@ -380,7 +419,10 @@ fn no_candidate_of_an_operator_is_discarded() -> Result<()> {
     let x = Tensor::<bf16>::randn(&device, [48, 320], 0)?;
     alloc::linear(&x, &alloc::softmax(&x)?, None)?;
     alloc::sum(&x, None).and(alloc::cumsum(&x, 1)).and(alloc::argmax(&x, Some(1)))?;
-    assert_eq!((device.counters().tuned, device.counters().discarded), (5, 0));
+    let deep = Tensor::<bf16>::randn(&device, [if on_real_gpu() { 700 } else { 35 }, 1152], 1)?;
+    let mut out = Tensor::<f32>::empty(&device, [deep.shape()[0]; 2])?;
+    ops::mm_split_k(&deep, &deep.transpose(0, 1)?, &mut out)?;
+    assert_eq!((device.counters().tuned, device.counters().discarded), (6, 0));
     Ok(())
 }
 

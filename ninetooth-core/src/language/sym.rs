@@ -55,7 +55,8 @@ pub fn block_size_in(name: &str, bounds: RangeInclusive<usize>) -> Sym {
 }
 
 /// A block size for the tuner to choose among these. Sizes that are 1, 3, 5 or 7 times a power of two
-/// waste no lanes.
+/// waste no lanes. The winner may fit its grid closely, so the kernel is tuned for four classes of sizes
+/// in each octave, and not for one.
 #[track_caller]
 pub fn block_size_among(name: &str, sizes: &[usize]) -> Sym {
     let sizes: BTreeSet<_> = sizes.iter().copied().collect();

@@ -21,6 +21,8 @@ const DISPATCH: f64 = 0.0006;
 /// does alone.
 const ISSUE: f64 = 5000.0;
 const ISSUE_ALONE: f64 = 600.0;
+/// Code of more instructions than this outgrows its cache, and takes seconds to compile.
+const LONG_CODE: f64 = 6000.0;
 /// A tensor smaller than this is read from the cache the second time.
 const CACHED: f64 = 16e6;
 
@@ -47,6 +49,8 @@ pub struct Model {
 struct Work {
     elements: f64,
     runs: f64,
+    /// The instructions that spell it out for one element.
+    code: f64,
     /// For an access, its widest vector in elements.
     width: Option<f64>,
 }
@@ -139,7 +143,9 @@ impl Model {
             }
             _ => 1.0,
         };
-        self.work.push(Work { elements, runs: runs * steps, width });
+        let is_function = matches!(op, Op::Map(operator, _) if !operator.is_exact());
+        let code = if is_function { 12.0 } else { steps };
+        self.work.push(Work { elements, runs: runs * steps, code, width });
         moved
     }
 
@@ -197,8 +203,10 @@ impl Model {
         // A large block idles as a whole at its barriers and its end, with few others to fill in.
         let lumpy =
             1.0 + if turns > 1.0 { (0.03 + 0.2 * reductions.min(1.0)) / resident } else { 0.0 };
+        let code: f64 = self.work.iter().map(|work| work.code * share(work.elements)).sum();
+        let slowdown = lumpy * spills * (code / LONG_CODE).max(1.0).powi(2);
         // Limits that are close to each other overlap badly.
-        lumpy * spills * limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
+        slowdown * limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
     }
 }
 

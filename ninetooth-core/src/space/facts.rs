@@ -5,8 +5,11 @@ use std::fmt;
 use crate::arrange::Requirement;
 use crate::passes::{evaluate, size_class};
 use crate::symbolic::{Expr, Var};
-use crate::trace::{Argument, Source, Trace};
+use crate::trace::{Among, Argument, Source, Trace};
 use crate::{Error, Result, commas, error, limits};
+
+/// Up to this size, buckets are always powers of two.
+const COARSE: i64 = 128;
 
 /// The arguments of one launch, checked against a trace.
 #[derive(Clone)]
@@ -58,12 +61,20 @@ impl Binding {
         unmet(trace, &values).is_none().then(|| Binding { values, facts: self.facts.clone() })
     }
 
-    /// For each size, the power of two above it. Launches with equal facts and buckets share a
-    /// tuning result.
+    /// For each size, the last that it shares a tuning result with, if the facts are equal: the power of
+    /// two above it. A block size from a list is tuned to just fill a wave of programs, which a slightly
+    /// larger grid would spill, so a size that such a grid grows with has its class.
     pub fn buckets(&self, trace: &Trace) -> Vec<u64> {
-        let sizes = trace.signature.symbols.iter().zip(&self.values);
+        let fits_closely = trace.metas.iter().any(|meta| matches!(meta.among, Among::Listed(_)));
+        let grids = trace.stages.iter().filter(|_| fits_closely).flat_map(|stage| &stage.grid);
+        let fine = named_in(grids, self.values.len());
+        let sizes = trace.signature.symbols.iter().zip(self.values.iter().zip(fine));
         let sizes = sizes.filter(|(symbol, _)| !matches!(symbol.source, Source::Stride { .. }));
-        sizes.map(|(_, &value)| (value as u64).next_power_of_two()).collect()
+        let bucket = |(&value, fine): (&i64, bool)| match fine && value > COARSE {
+            true => size_class(value) as u64,
+            false => (value as u64).next_power_of_two(),
+        };
+        sizes.map(|(_, size)| bucket(size)).collect()
     }
 
     /// The logarithm of the product of the buckets, to order launches by.

@@ -130,13 +130,10 @@ impl Tuner<'_, '_> {
     fn nearest(&self) -> impl Iterator<Item = Arc<Variant>> {
         let buckets = self.binding.buckets(self.trace);
         let mut planned = self.plans().tuned.get(&self.subject()).cloned().unwrap_or_default();
-        planned.sort_by_key(|own| {
-            own.buckets
-                .iter()
-                .zip(&buckets)
-                .map(|(a, b)| a.ilog2().abs_diff(b.ilog2()))
-                .sum::<u32>()
-        });
+        let distance = |own: &Planned| -> f64 {
+            own.buckets.iter().zip(&buckets).map(|(&a, &b)| (a as f64 / b as f64).ln().abs()).sum()
+        };
+        planned.sort_by(|a, b| distance(a).total_cmp(&distance(b)));
         planned.into_iter().map(|own| own.variant).filter(|variant| self.suits(variant))
     }
 
