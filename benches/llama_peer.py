@@ -30,7 +30,8 @@ def main() -> None:
         model.generate(prompt, do_sample=False, **limits).tolist()
         return time.perf_counter() - start
 
-    seconds(4)
+    # Attention may be planned anew for each length of the cache.
+    seconds(options.tokens + 1)
     # The first token comes with the prompt, and is left out.
     rate = options.tokens / (seconds(options.tokens + 1) - seconds(1))
     print(f"transformers on {model.device}: {rate:.1f} tokens/s")
