@@ -2,6 +2,7 @@
 //! call on a full cache. Each result is checked. A number as the argument replaces the million.
 
 use std::error::Error;
+use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -89,22 +90,29 @@ fn soak(device: &Device, launches: usize) -> Result<()> {
     Ok(())
 }
 
-/// The median of a new device's first call, beside this many other entries.
-fn first_call(entries: usize) -> Result<Duration> {
-    let folder = tempfile::tempdir()?;
-    let call = || -> Result<Duration> {
-        let device = Device::builder().cache_dir(folder.path()).tune(Tune::On).build()?;
+/// The median of a new device's first call, beside each number of other entries, by turns.
+fn first_calls(counts: [usize; 2]) -> Result<()> {
+    let call = |folder: &Path| -> Result<Duration> {
+        let device = Device::builder().cache_dir(folder).tune(Tune::On).build()?;
         let (x, start) = (Tensor::<bf16>::zeros(&device, [8, 512])?, Instant::now());
         alloc::silu_and_mul(&x).and(device.synchronize())?;
         Ok(start.elapsed())
     };
-    call()?;
-    let tuned = folder.path().join("tuned");
-    let entry = fs::read(fs::read_dir(&tuned)?.next().ok_or("nothing was tuned")??.path())?;
-    (0..entries).try_for_each(|key| fs::write(tuned.join(format!("{key:032x}.json")), &entry))?;
-    let mut times = (0..31).map(|_| call()).collect::<Result<Vec<_>>>()?;
-    times.sort_unstable();
-    Ok(times[times.len() / 2])
+    let (folders, mut times) = ([tempfile::tempdir()?, tempfile::tempdir()?], [vec![], vec![]]);
+    for (folder, count) in folders.iter().zip(counts) {
+        call(folder.path())?;
+        let tuned = folder.path().join("tuned");
+        let entry = fs::read(fs::read_dir(&tuned)?.next().ok_or("nothing was tuned")??.path())?;
+        (0..count).try_for_each(|key| fs::write(tuned.join(format!("{key:032x}.json")), &entry))?;
+    }
+    for turn in 0..202 {
+        times[turn % 2].push(call(folders[turn % 2].path())?);
+    }
+    for (count, mut times) in counts.into_iter().zip(times) {
+        times.sort_unstable();
+        println!("first call on a warm cache of {count} entries: {:.2?}", times[times.len() / 2]);
+    }
+    Ok(())
 }
 
 fn main() -> Result<()> {
@@ -114,8 +122,5 @@ fn main() -> Result<()> {
     println!("{}", open()?);
     plan(&open()?)?;
     soak(&open()?, launches)?;
-    for entries in [10, 10_000] {
-        println!("first call on a warm cache of {entries} entries: {:.2?}", first_call(entries)?);
-    }
-    Ok(())
+    first_calls([10, 10_000])
 }
