@@ -40,6 +40,16 @@ impl Lowering<'_> {
 
     /// A map at each point of a layout, in terms of the thread's number and registers.
     pub(super) fn at_points(&mut self, expr: &Expr, layout: &Rc<Layout>) -> Vec<Expr> {
+        self.at_points_without(0, expr, layout)
+    }
+
+    /// The same, at only those points that have none of some bits.
+    pub(super) fn at_points_without(
+        &mut self,
+        bits: u64,
+        expr: &Expr,
+        layout: &Rc<Layout>,
+    ) -> Vec<Expr> {
         let (tile, origin) = (&layout.tile, layout.origin());
         let axes = (0..tile.rank()).filter(|&axis| expr.mentions(|var| var == Var::Lane(axis)));
         let mut relevant = axes.fold(0, |all, axis| all | tile.axis(axis));
@@ -65,7 +75,14 @@ impl Lowering<'_> {
             });
             substituted.clone()
         };
-        layout.spread.points.iter().enumerate().map(at).collect()
+        layout
+            .spread
+            .points
+            .iter()
+            .enumerate()
+            .filter(|&(_, point)| point & bits == 0)
+            .map(at)
+            .collect()
     }
 
     /// The value of a map that has no lanes.

@@ -126,7 +126,10 @@ impl<'a> Lowering<'a> {
         by_first: bool,
     ) -> (Vec<Vector>, Guards) {
         let points = &layout.spread.points;
-        let offsets = self.at_points(&self.program.offset(access), layout);
+        let within =
+            LinearMap::new(bits(layout.tile.axis(axis)).take(width.ilog2() as usize).collect());
+        let offsets =
+            self.at_points_without(within.support(), &self.program.offset(access), layout);
         let active = if by_first { self.is_first(layout.spread.copies()) } else { TRUE };
         let active =
             if statement.op.writes() { self.emitter.and(active, self.team.writes) } else { active };
@@ -138,14 +141,13 @@ impl<'a> Lowering<'a> {
         self.order(statement);
         let space =
             if self.program.is_contended(access.tensor) { Space::Contended } else { Space::Global };
-        let within =
-            LinearMap::new(bits(layout.tile.axis(axis)).take(width.ilog2() as usize).collect());
         let places: FxHashMap<_, _> = points.iter().zip(0..).collect();
         let mut vectors = Vec::new();
-        for &first in points.iter().filter(|&point| point & within.support() == 0) {
+        let firsts = points.iter().filter(|&point| point & within.support() == 0);
+        for (&first, offset) in firsts.zip(offsets) {
             let registers: Vec<usize> =
                 within.image().map(|lane| places[&(first | lane)]).collect();
-            let (address, offset) = self.address(access.tensor, &offsets[registers[0]]);
+            let (address, offset) = self.address(access.tensor, &offset);
             let (whole, astride) = self.coverage(&guards, &registers);
             vectors.push(Vector {
                 registers,

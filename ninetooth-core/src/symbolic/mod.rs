@@ -26,6 +26,8 @@ use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 pub use evaluate::Run;
 pub use interval::Interval;
 
@@ -40,7 +42,7 @@ pub struct Expr {
 /// A coefficient times a sorted, non-empty product of atoms.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Term {
-    pub factors: Vec<Atom>,
+    pub factors: SmallVec<[Atom; 2]>,
     pub coefficient: i64,
 }
 
@@ -199,7 +201,8 @@ impl Expr {
 
     /// `None` if nothing changes.
     fn substituted(&self, replace: &dyn Fn(&Symbol) -> Option<Expr>) -> Option<Expr> {
-        let changed: Vec<_> = self.atoms().map(|atom| atom.substituted(replace)).collect();
+        let changed: SmallVec<[_; 8]> =
+            self.atoms().map(|atom| atom.substituted(replace)).collect();
         if changed.iter().all(Option::is_none) {
             return None;
         }

@@ -3,23 +3,23 @@
 use std::iter::{Product, Sum};
 use std::ops::{Add, Mul, Neg, Sub};
 
+use smallvec::{SmallVec, smallvec};
+
 use super::{Atom, Expr, Term, Var};
 
 impl Expr {
     /// Sorts and merges any list of terms. One with no factors joins the constant.
-    pub fn from_terms(mut unsorted: Vec<Term>, mut constant: i64) -> Expr {
-        unsorted.sort_unstable_by(|a, b| a.factors.cmp(&b.factors));
-        let mut terms: Vec<Term> = Vec::with_capacity(unsorted.len());
-        for term in unsorted {
-            match terms.last_mut() {
-                _ if term.factors.is_empty() => {
-                    constant = constant.saturating_add(term.coefficient)
-                }
-                Some(last) if last.factors == term.factors => {
-                    last.coefficient = last.coefficient.saturating_add(term.coefficient);
-                }
-                _ => terms.push(term),
+    pub fn from_terms(mut terms: Vec<Term>, mut constant: i64) -> Expr {
+        terms.sort_unstable_by(|a, b| a.factors.cmp(&b.factors));
+        terms.dedup_by(|term, kept| {
+            let alike = term.factors == kept.factors;
+            if alike {
+                kept.coefficient = kept.coefficient.saturating_add(term.coefficient);
             }
+            alike
+        });
+        if let Some(bare) = terms.first_mut().filter(|term| term.factors.is_empty()) {
+            constant = constant.saturating_add(std::mem::take(&mut bare.coefficient));
         }
         terms.retain(|term| term.coefficient != 0);
         Expr { terms, constant }
@@ -58,30 +58,47 @@ impl Expr {
 
     /// All terms, the constant as one with no factors.
     pub(super) fn all_terms(&self) -> impl Iterator<Item = Term> {
-        let constant = Term { factors: Vec::new(), coefficient: self.constant };
+        let constant = Term { factors: SmallVec::new(), coefficient: self.constant };
         self.terms.iter().cloned().chain((self.constant != 0).then_some(constant))
     }
 
-    fn plus(&self, other: &Expr) -> Expr {
-        let terms = self.terms.iter().chain(&other.terms).cloned().collect();
-        Expr::from_terms(terms, self.constant.saturating_add(other.constant))
+    fn plus(mut self, mut other: Expr) -> Expr {
+        let constant = self.constant.saturating_add(other.constant);
+        if other.terms.is_empty() {
+            return Expr { constant, ..self };
+        }
+        self.terms.append(&mut other.terms);
+        Expr::from_terms(self.terms, constant)
     }
 
-    fn minus(&self, other: &Expr) -> Expr {
-        self.plus(&-other)
+    fn minus(self, other: Expr) -> Expr {
+        self.plus(-other)
     }
 
-    fn times(&self, other: &Expr) -> Expr {
+    fn times(self, other: Expr) -> Expr {
+        match (self.as_constant(), other.as_constant()) {
+            (Some(factor), _) => return other.scaled(factor),
+            (_, Some(factor)) => return self.scaled(factor),
+            _ => {}
+        }
         let mut terms = Vec::new();
         for a in self.all_terms() {
             for mut b in other.all_terms() {
-                b.factors.extend_from_slice(&a.factors);
+                b.factors.extend(a.factors.iter().cloned());
                 b.factors.sort_unstable();
                 b.coefficient = b.coefficient.saturating_mul(a.coefficient);
                 terms.push(b);
             }
         }
         Expr::from_terms(terms, 0)
+    }
+
+    fn scaled(mut self, factor: i64) -> Expr {
+        self.terms.retain_mut(|term| {
+            term.coefficient = term.coefficient.saturating_mul(factor);
+            term.coefficient != 0
+        });
+        Expr { constant: self.constant.saturating_mul(factor), ..self }
     }
 }
 
@@ -109,7 +126,9 @@ impl From<Atom> for Expr {
     fn from(atom: Atom) -> Expr {
         match atom.0.range.as_point() {
             Some(value) => value.into(),
-            None => Expr { terms: vec![Term { factors: vec![atom], coefficient: 1 }], constant: 0 },
+            None => {
+                Expr { terms: vec![Term { factors: smallvec![atom], coefficient: 1 }], constant: 0 }
+            }
         }
     }
 }
@@ -119,14 +138,14 @@ macro_rules! operator {
         impl<R: Into<Expr>> $trait<R> for Expr {
             type Output = Expr;
             fn $name(self, other: R) -> Expr {
-                self.$method(&other.into())
+                self.$method(other.into())
             }
         }
 
         impl<R: Into<Expr>> $trait<R> for &Expr {
             type Output = Expr;
             fn $name(self, other: R) -> Expr {
-                self.$method(&other.into())
+                self.clone().$method(other.into())
             }
         }
     };
@@ -138,12 +157,8 @@ operator!(Mul, mul, times);
 
 impl Neg for Expr {
     type Output = Expr;
-    fn neg(mut self) -> Expr {
-        for term in &mut self.terms {
-            term.coefficient = term.coefficient.saturating_neg();
-        }
-        self.constant = self.constant.saturating_neg();
-        self
+    fn neg(self) -> Expr {
+        self.scaled(-1)
     }
 }
 
