@@ -74,22 +74,6 @@ impl<'a> Lowering<'a> {
         self.homes.insert(result, fragment);
     }
 
-    /// Has the L2 cache fetch the whole vectors of a load.
-    pub(super) fn prefetch_tile(&mut self, statement: &'a Statement) {
-        let (Some(access), (layout, contiguity)) =
-            (statement.op.access(), self.plan.access(statement))
-        else {
-            return;
-        };
-        let (vectors, _) = self.vectors(statement, access, &layout, contiguity, true);
-        // It reads nothing that a later store must wait for.
-        self.unordered.pop();
-        for Vector { whole, address, memory, .. } in vectors {
-            let prefetch = Opcode::Prefetch(memory.offset);
-            self.emitter.emit(whole, prefetch, Type::Bits(64), &[], &[address]);
-        }
-    }
-
     pub(super) fn store(
         &mut self,
         statement: &'a Statement,
