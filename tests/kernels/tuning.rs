@@ -268,7 +268,7 @@ fn a_listed_block_size_is_tuned_for_each_class_of_its_grid() -> Result<()> {
     Ok(())
 }
 
-/// With 256 of these for each thread, the driver compiles for over ten seconds.
+/// The driver takes seconds to compile a candidate whose threads each make many random numbers.
 #[test]
 fn long_code_is_not_among_the_configs_that_race() -> Result<()> {
     #[kernel]
