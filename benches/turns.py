@@ -1,4 +1,4 @@
-"""The other end of `ninetooth bench --turns`, for peers.py and sweep.py."""
+"""The other end of `ninetooth bench --turns`, for the scripts beside this one."""
 
 import subprocess
 

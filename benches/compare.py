@@ -1,0 +1,72 @@
+"""Times two builds of the command against each other, in turns, to find what a change has slowed.
+
+python3 benches/compare.py benches/workloads.json OLD_NINETOOTH NEW_NINETOOTH
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from turns import ask
+
+# A workload gets more rounds, up to the most, while the new build seems this much slower.
+SUSPECT = 1.01
+
+
+def start(stack: ExitStack, ninetooth: Path, workloads: Path) -> "subprocess.Popen[str]":
+    """Starts a build on a cache of its own."""
+    cache = stack.enter_context(tempfile.TemporaryDirectory())
+    process = subprocess.Popen(
+        [ninetooth, "bench", workloads, "--turns"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"NINETOOTH_CACHE_DIR": cache},
+    )
+    return stack.enter_context(process)
+
+
+def first_answer(build: "subprocess.Popen[str]", number: int) -> float:
+    """The seconds that a build takes to make its inputs, tune, check and time a workload."""
+    begin = time.monotonic()
+    ask(build, number)
+    return time.monotonic() - begin
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", type=Path)
+    parser.add_argument("old", type=Path)
+    parser.add_argument("new", type=Path)
+    parser.add_argument("--rounds", type=int, nargs=2, default=[4, 24], metavar=("LEAST", "MOST"))
+    parser.add_argument("--only", help="operators, separated by commas")
+    options = parser.parse_args()
+    least, most = options.rounds
+    with ExitStack() as stack:
+        old, new = (start(stack, path, options.workloads) for path in (options.old, options.new))
+        for number, workload in enumerate(json.loads(options.workloads.read_text())):
+            if options.only and workload["op"] not in options.only.split(","):
+                continue
+            firsts = [first_answer(build, number) for build in (old, new)]
+            ratios: list[float] = []
+            while len(ratios) < least or len(ratios) < most and statistics.median(ratios) > SUSPECT:
+                # Whichever goes second finds the card hotter, so each does so in turn.
+                times = [ask(build, number) for build in (old, new, new, old)]
+                ratios.append((times[1] + times[2]) / (times[0] + times[3]))
+            print(
+                f"{workload['op']} {workload['dtype']} {workload['shape']}:"
+                f" {times[3]:.2f} and {times[2]:.2f} us,"
+                f" {statistics.median(ratios) - 1:+.1%} over {len(ratios)} rounds;"
+                f" first answers after {firsts[0]:.2f} and {firsts[1]:.2f} s",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
