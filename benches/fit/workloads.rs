@@ -136,7 +136,9 @@ impl Problem {
 
     /// So many of the ranked configs. Most are from the head of the ranking, where the order matters.
     pub fn sample(&self, count: usize) -> Result<Vec<Config>> {
-        let ranked = self.run(Configs)?;
+        let mut ranked = self.run(Configs)?;
+        // The second step of split-K has no `dot`, and so another model.
+        ranked.retain(|config| config.get("splits").is_none());
         let places = (0..count).map(|index| index + ranked.len() * index.pow(2) / count.pow(2));
         Ok(places.filter_map(|place| ranked.get(place).cloned()).collect())
     }
