@@ -1,10 +1,10 @@
 //! Kernels of today's models, as a new user would write them from the manual. They measure the compiler, so
-//! their text does not change for the sake of speed. `peers.py` beside this file times their rivals.
+//! their text does not change for the sake of speed. `rivals.py` beside this file times their rivals.
 //!
 //! ```sh
 //! cargo bench --bench kernels                                  # checks and times all of them on a GPU
-//! cargo bench --bench kernels -- moe dq_128:bm=128,bn=64       # those whose names start so, perhaps pinned
-//! cargo bench --bench kernels -- --explain grouped             # for an H100, with no GPU
+//! cargo bench --bench kernels -- moe fp8:bm=128,bn=64          # those whose names start so, perhaps pinned
+//! cargo bench --bench kernels -- --explain moe_grouped         # for an H100, with no GPU
 //! ```
 
 mod all;
@@ -33,7 +33,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         let bench = Bench { device: device.clone(), mode, filter: filter.to_owned(), pinned };
         match all::run(&bench) {
-            Err(error) if error.kind() == ninetooth::ErrorKind::Config => println!("{job}: {error}"),
+            Err(error) if error.kind() == ninetooth::ErrorKind::Config => {
+                println!("{job}: {error}")
+            }
             outcome => outcome?,
         }
     }

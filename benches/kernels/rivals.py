@@ -3,10 +3,12 @@
 python3 benches/kernels/rivals.py [PREFIX...]
 """
 
+import json
 import statistics
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -98,8 +100,17 @@ def convolution(channels: int, side: int, stride: int) -> Rivals:
     yield "cuDNN", partial(F.conv2d, x, weight, stride=stride, padding=1)
 
 
-LAYERS = [(64, 56, 1), (128, 56, 2), (128, 28, 1), (256, 28, 2), (256, 14, 1), (512, 14, 2), (512, 7, 1)]
+LAYERS = [
+    (64, 56, 1),
+    (128, 56, 2),
+    (128, 28, 1),
+    (256, 28, 2),
+    (256, 14, 1),
+    (512, 14, 2),
+    (512, 7, 1),
+]
 DEEP = [(64, 64, 65536), (16, 1024, 16384), (256, 256, 16384)]
+RAGGED = json.loads(Path(__file__).with_name("ragged_products.json").read_text())
 WORKLOADS: dict[str, Callable[[], Rivals]] = {
     "moe_grouped": grouped,
     "fp8_wide": partial(blockwise, 4096, 7168, 2048),
@@ -111,10 +122,13 @@ WORKLOADS: dict[str, Callable[[], Rivals]] = {
     "gemm_f64": partial(product, 4096, 4096, 4096, torch.float64),
     "gemm_tf32": partial(product, 4096, 4096, 4096, torch.float32),
     **{f"gemm_deep_{m}x{n}x{k}": partial(product, m, n, k) for m, n, k in DEEP},
+    **{f"mm_{m}x{n}x{k}": partial(product, m, n, k) for m, n, k in RAGGED},
     "attention_masked_128": partial(attention, 4, 16, 2048, 2048, 128, True),
     "attention_masked_64": partial(attention, 4, 32, 2048, 2048, 64, True),
     "attention_one_query": partial(attention, 1, 32, 1, 32768, 128, False),
-    **{f"conv_{c}x{h}x{h}_stride_{step}": partial(convolution, c, h, step) for c, h, step in LAYERS},
+    **{
+        f"conv_{c}x{h}x{h}_stride_{step}": partial(convolution, c, h, step) for c, h, step in LAYERS
+    },
 }
 
 

@@ -7,19 +7,25 @@ use crate::gpu::plan::{KernelPlan, Schedule};
 use crate::gpu::thread::{Kernel, verify};
 use crate::gpu::{emit, ptx};
 use crate::ir::{IndexWidth, Program};
-use crate::passes::legalise;
-use crate::specialise::{Binding, specialise};
+use crate::passes::{legalise, split_k};
+use crate::specialise::{Binding, Facts, specialise};
 use crate::trace::Trace;
-use crate::{Arch, Result, Target, ensure};
+use crate::{Arch, Result, Site, Target, ensure};
 
 /// Bytes of parameters that every driver accepts.
 const PARAMETER_BYTES: usize = 4096;
+
+/// What a kernel launches with a config: one program for each `apply`, or two for one that split-K shares out.
+pub fn programs(trace: &Trace, facts: &Facts, config: &ConfigValues) -> Vec<Program> {
+    let whole = specialise(trace, facts, &config.tunables);
+    split_k(&whole, config.settings.splits).unwrap_or(whole)
+}
 
 /// One variant of a kernel, to be compiled.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub name: &'a str,
-    /// One specialised program for each `apply`.
+    /// As from [`programs`].
     pub programs: &'a [Program],
     pub widths: &'a [IndexWidth],
     pub settings: LaunchSettings,
@@ -46,8 +52,9 @@ impl Source<'_> {
 
     /// Fails if a block would need over `shared_limit` bytes of shared memory.
     pub fn for_gpu(self, arch: Arch, shared_limit: usize) -> Result<GpuCode> {
-        let compile = |(program, &width)| {
-            let schedule = Schedule::new(legalise(program, Target::Gpu(arch)), arch, width);
+        let compile = |(program, width): (_, &IndexWidth)| {
+            let program = legalise(&width.bound(program), Target::Gpu(arch));
+            let schedule = Schedule::new(program, arch, width.clone());
             CompiledApply::new(KernelPlan::new(schedule, self.settings, shared_limit)?)
         };
         let applies =
@@ -111,9 +118,10 @@ impl Compiled {
         width: Option<IndexWidth>,
     ) -> Result<Compiled> {
         let arguments = binding.facts.reduce(&binding.values);
-        let programs = specialise(trace, &binding.facts, &config.tunables);
+        let programs = programs(trace, &binding.facts, config);
         let width_of = |program: &Program| {
-            Ok(width.unwrap_or(IndexWidth::needed(&program.index_maps(), &arguments)?))
+            let needed = IndexWidth::needed(&program.index_maps(), &arguments)?;
+            Ok(width.clone().unwrap_or(needed))
         };
         let widths = programs.iter().map(width_of).collect::<Result<Vec<_>>>()?;
         let source = Source {
@@ -132,6 +140,14 @@ impl Compiled {
             programs,
             code,
         })
+    }
+
+    /// Where the user wrote the `apply` that one of its programs comes from.
+    pub fn site(&self, program: usize) -> Site {
+        let applies = &self.trace.applies;
+        let split = applies.iter().position(|apply| apply.function.has_dot());
+        let follows_a_split = self.programs.len() > applies.len() && Some(program) > split;
+        applies[program - usize::from(follows_a_split)].site
     }
 
     /// The most shared memory that a block of any of its kernels has.

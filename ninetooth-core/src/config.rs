@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use crate::passes::splittable;
 use crate::target::Feature;
 use crate::trace::Trace;
 use crate::{Target, commas};
@@ -10,7 +11,8 @@ use crate::{Target, commas};
 /// Values for a kernel's block sizes, by name, and for `"warps"`: the warps that run one program on
 /// a GPU, a power of two up to 32. A kernel with a `dot` also has `"stages"`, the tiles that are loaded
 /// ahead, up to 8, and `"cluster"`, the programs that share their loads, 1 or 2. If one `dot` of a loop feeds
-/// another, it has `"overlap"` too: how far products run beside other work, from 1 to 3.
+/// another, it has `"overlap"` too: how far products run beside other work, from 1 to 3. If its one loop only
+/// accumulates, it may have `"splits"`: the programs that share that loop, by split-K. That is left out where it is 1.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Config(BTreeMap<String, usize>);
 
@@ -56,11 +58,13 @@ pub struct LaunchSettings {
     pub cluster: usize,
     /// From 2, a loop's second `dot` is skewed by one iteration. At 3, warpgroups also ping-pong.
     pub overlap: usize,
+    /// The programs that share each program's loop, by split-K.
+    pub splits: usize,
 }
 
 impl Default for LaunchSettings {
     fn default() -> LaunchSettings {
-        LaunchSettings { warps: 1, stages: 1, cluster: 1, overlap: 1 }
+        LaunchSettings { warps: 1, stages: 1, cluster: 1, overlap: 1, splits: 1 }
     }
 }
 
@@ -71,10 +75,12 @@ pub enum Setting {
     Stages,
     Cluster,
     Overlap,
+    Splits,
 }
 
 impl Setting {
-    const ALL: [Setting; 4] = [Setting::Warps, Setting::Stages, Setting::Cluster, Setting::Overlap];
+    const ALL: [Setting; 5] =
+        [Setting::Warps, Setting::Stages, Setting::Cluster, Setting::Overlap, Setting::Splits];
 
     /// Its key in a [`Config`]. Stored configs have it, so it never changes.
     pub fn name(self) -> &'static str {
@@ -83,6 +89,7 @@ impl Setting {
             Setting::Stages => "stages",
             Setting::Cluster => "cluster",
             Setting::Overlap => "overlap",
+            Setting::Splits => "splits",
         }
     }
 
@@ -98,6 +105,9 @@ impl Setting {
         match self {
             Setting::Warps => true,
             Setting::Stages | Setting::Cluster => trace.has_dot(),
+            Setting::Splits => {
+                splittable(trace.applies.iter().map(|apply| &apply.function)).is_some()
+            }
             Setting::Overlap => {
                 trace.applies.iter().any(|apply| !apply.function.chains().is_empty())
             }
@@ -114,6 +124,9 @@ impl Setting {
             Setting::Stages if arch.has(Feature::AsyncCopy) => (1..=8).collect(),
             Setting::Cluster if arch.has(Feature::Multicast) => vec![1, 2],
             Setting::Overlap if arch.has(Feature::Wgmma) => vec![1, 2, 3],
+            Setting::Splits => {
+                vec![1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128]
+            }
             _ => vec![1],
         }
     }
@@ -124,6 +137,7 @@ impl Setting {
             Setting::Stages => &mut settings.stages,
             Setting::Cluster => &mut settings.cluster,
             Setting::Overlap => &mut settings.overlap,
+            Setting::Splits => &mut settings.splits,
         }
     }
 
@@ -168,7 +182,8 @@ impl ConfigValues {
     }
 
     pub fn config(&self, trace: &Trace) -> Config {
-        let settings = Setting::of(trace);
+        let mut settings = Setting::of(trace);
+        settings.retain(|&setting| setting != Setting::Splits || self.settings.splits > 1);
         let pairs = names(trace, &settings).into_iter().zip(self.to_list(&settings));
         pairs.fold(Config::new(), |config, (name, value)| config.with(name, value as usize))
     }

@@ -1,9 +1,13 @@
 //! Attention for many queries in each sequence, as in prefill and training.
 
+use super::decode::{ROWS, short_attention};
 use super::online_softmax::{Scale, is_small, online_softmax};
-use crate::arrange::{attention_blocks, broadcast};
+use crate::arrange::{attention_blocks, broadcast, matrices};
 use crate::prelude::*;
 use crate::{DType, Error, ErrorKind, Result};
+
+/// From this many keys on, it pays to split them among programs if there are few queries.
+const MANY_KEYS: usize = 1024;
 
 /// The settings of attention.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -87,45 +91,68 @@ pub fn attention<T: Float>(
             } else {
                 k.size(0)
             };
-            // The mask is divided by the scale and added to the unscaled scores, so that it can be
-            // the initial accumulator of the `dot`. That quotient could overflow, unless the mask's
-            // type has as small a range as `f16`.
-            let needs_headroom =
-                mask.is_some() && matches!(T::DTYPE, DType::BF16 | DType::F32 | DType::F64);
-            let (q, scale) =
-                if needs_headroom { make_headroom(q.load(), scale) } else { (q.load(), scale) };
-            let scale = scale.to::<T::Acc>();
-            let adjust = |mut scores: Tile<T::Acc>, j: Sym| {
-                if let Some(mask) = mask {
-                    let block = arrange::matrices(mask, (bm, bn)).at((
-                        program_id(0),
-                        program_id(1),
-                        program_id(2),
-                        j,
-                    ));
-                    scores += block.load().to::<T::Acc>() * scale.recip();
-                }
+            let scores = Scores::<T>::new(scale, small_scale, mask.is_some());
+            let adjust = |products: Tile<T::Acc>, j: Sym| {
+                let place = (program_id(0), program_id(1), program_id(2), j);
+                let scores =
+                    scores.of(products, mask.map(|mask| matrices(mask, (bm, bn)).at(place).load()));
                 if causal {
                     causal_mask(scores, first_query + earlier_keys - j * bn)
                 } else {
                     scores
                 }
             };
-            let scale = Scale::new(scale, small_scale && !needs_headroom);
-            out.store(online_softmax(q, (k, v), (0, end), scale, adjust).mean);
+            out.store(online_softmax(q.load(), (k, v), (0, end), scores.scale, adjust).mean);
         });
     }
 
     let scale = settings.scale_for(q)?;
+    if let (&[_, heads, queries, _], &[_, key_heads, keys, _]) = (q.shape(), k.shape())
+        && heads.saturating_mul(queries) <= key_heads.saturating_mul(ROWS)
+        && keys >= MANY_KEYS
+        && !q.device().is_cpu()
+        && !q.device().holds_one_config()
+    {
+        return short_attention(q, k, v, mask, scale, settings.causal, out);
+    }
     attention(q, k, v, mask, scale, is_small(scale), settings.causal, out)
 }
 
-/// Moves a power of two from the queries to the scale. The scale is then at least 2, and a score is
-/// at most half of what it was, so `score + mask / scale` is finite.
-fn make_headroom<T: Float>(q: Tile<T>, scale: Tile<f64>) -> (Tile<T>, Tile<f64>) {
-    let exponent_bits = f64::INFINITY.to_bits();
-    let power = (scale.min(1.0).bitcast::<u64>() & exponent_bits).bitcast::<f64>() * 0.5;
-    (q * power.to::<T>(), scale / power)
+/// How the products of queries and keys become the scores of the softmax.
+#[derive(Clone, Copy)]
+pub(super) struct Scores<T: Float> {
+    /// What the softmax still has to multiply them by.
+    pub scale: Scale<T::Acc>,
+    /// What a product and the mask are each multiplied by, if there is a mask.
+    factors: Option<[Tile<f64>; 2]>,
+}
+
+impl<T: Float> Scores<T> {
+    /// With a mask, a score is `(scale * product + mask) * power`, for a power of two that leaves each term at
+    /// most half as large as its type allows. The sum is then finite.
+    pub fn new(scale: Tile<f64>, is_small: bool, has_mask: bool) -> Self {
+        if !has_mask {
+            return Scores { scale: Scale::new(scale.to(), is_small), factors: None };
+        }
+        let exponent_bits = f64::INFINITY.to_bits();
+        let power =
+            (scale.recip().min(1.0).bitcast::<u64>() & exponent_bits).bitcast::<f64>() * 0.5;
+        Scores {
+            scale: Scale::new(power.recip().to(), false),
+            factors: Some([scale * power, power]),
+        }
+    }
+
+    pub fn of(self, products: Tile<T::Acc>, mask: Option<Tile<T>>) -> Tile<T::Acc> {
+        let Some((mask, [scale, power])) = mask.zip(self.factors) else { return products };
+        // Only `f16` is too narrow for every such power.
+        let mask = if T::DTYPE == DType::F16 {
+            mask.to::<T::Acc>() * power.to::<T::Acc>()
+        } else {
+            (mask * power.to::<T>()).to()
+        };
+        products.fma(scale.to::<T::Acc>(), mask)
+    }
 }
 
 /// Keeps the scores on and below a diagonal, which crosses the first row at column `diagonal`.

@@ -1,6 +1,6 @@
-//! Attention for one new token of each sequence, over a paged KV cache.
+//! Attention for one or a few new tokens of each sequence, whose keys are split among programs.
 
-use super::attention::Attention;
+use super::attention::{Attention, Scores};
 use super::online_softmax::{Scale, online_softmax};
 use crate::Result;
 use crate::arrange::{broadcast, head_width, matrices};
@@ -42,36 +42,124 @@ pub fn decode_attention<T: Float, I: Integer>(
     ) {
         let bn = block_size_in("bn", 32..=128);
         let splits = block_size_in("splits", 1..=32);
-        let means = scratch::<T::Acc>((splits, batch, heads, group, width));
-        let [maxima, totals] =
-            [(); 2].map(|()| scratch::<T::Acc>((splits, batch, heads, group, 1)));
-        // The queries that share a key head are the rows of one tile, padded to the 16 rows that an
-        // MMA needs.
-        let mean_tiles = matrices(means, (16, head_width(width)));
+        let parts = Parts::<T>::new([splits, batch, heads, group], width);
+        let mean_tiles = parts.mean_tiles(width);
         let q = broadcast(
-            matrices(q.unflatten(1, (heads, group)), (16, head_width(dim))),
+            matrices(q.unflatten(1, (heads, group)), (ROWS, head_width(dim))),
             mean_tiles.shape(),
         );
         let scale = || Scale::new(scale.to::<T::Acc>(), false);
-        let column = |parts| matrices(parts, (16, 1));
-        apply((q, mean_tiles, column(maxima), column(totals)), |q, mean, maximum, total| {
+        let [maxima, totals] = parts.columns();
+        apply((q, mean_tiles, maxima, totals), |q, mean, maximum, total| {
             let [k, v] = [keys, values].map(|cache| {
                 let head = cache.allow_out_of_range().index(2, program_id(2));
                 let pages = head.lookup(0, table.index(0, program_id(1)));
                 let sequence = pages.flatten(..2).limit(0, lengths.at(program_id(1)).load());
                 sequence.tile((bn, head_width(cache.size(3)))).squeeze(1)
             });
-            let blocks_per_split = k.size(0).div_ceil(splits);
-            let first = program_id(0) * blocks_per_split;
-            let blocks = (first, (first + blocks_per_split).min(k.size(0)));
-            let part = online_softmax(q.load(), (k, v), blocks, scale(), |scores, _| scores);
+            let part = online_softmax(
+                q.load(),
+                (k, v),
+                own_blocks(k.size(0), splits),
+                scale(),
+                |scores, _| scores,
+            );
             mean.store(part.mean);
             maximum.store(part.maximum);
             total.store(part.total);
         });
+        parts.combine(scale, out.flatten(..2));
+    }
+
+    let PagedCache { keys, values, table, lengths } = *cache;
+    decode_attention(q, keys, values, table, lengths, settings.scale_for(q)?, out)
+}
+
+/// [`attention`](super::attention()) in the same two steps, for queries that are too few to keep a GPU busy.
+#[kernel]
+pub(super) fn short_attention<T: Float>(
+    #[shape(batch, heads * group, queries, dim)] q: &Tensor<T>,
+    #[shape(batch, heads, keys, dim)] k: &Tensor<T>,
+    #[shape(batch, heads, keys, width)] v: &Tensor<T>,
+    mask: Option<&Tensor<T>>,
+    scale: f64,
+    #[constexpr] causal: bool,
+    #[shape(batch, heads * group, queries, width)] out: &mut Tensor<T>,
+) {
+    let bn = block_size_in("bn", 32..=128);
+    let splits = block_size_in("splits", 1..=32);
+    let parts = Parts::<T>::new([splits, batch, heads, group * queries], width);
+    let mean_tiles = parts.mean_tiles(width);
+    let by_key_head = |x: View<T>| x.unflatten(1, (heads, group)).flatten(2..4);
+    let q = broadcast(matrices(by_key_head(q), (ROWS, head_width(dim))), mean_tiles.shape());
+    let mask = mask.map(|mask| by_key_head(broadcast(mask, (batch, heads * group, queries, keys))));
+    let scores = || Scores::<T>::new(scale, false, mask.is_some());
+    let [maxima, totals] = parts.columns();
+    apply((q, mean_tiles, maxima, totals), |q, mean, maximum, total| {
+        let [k, v] = [k, v].map(|x| {
+            let head = x.index(0, program_id(1)).index(0, program_id(2));
+            head.tile((bn, head_width(x.size(3)))).squeeze(1)
+        });
+        let scores = scores();
+        let adjust = |products: Tile<T::Acc>, j: Sym| {
+            let place = (program_id(1), program_id(2), program_id(3), j);
+            let scores =
+                scores.of(products, mask.map(|mask| matrices(mask, (ROWS, bn)).at(place).load()));
+            if causal {
+                let query = (arange(ROWS).unsqueeze(1) + program_id(3) * ROWS) % queries;
+                scores.keep(arange(bn) + j * bn <= query + keys - queries)
+            } else {
+                scores
+            }
+        };
+        let part =
+            online_softmax(q.load(), (k, v), own_blocks(k.size(0), splits), scores.scale, adjust);
+        mean.store(part.mean);
+        maximum.store(part.maximum);
+        total.store(part.total);
+    });
+    parts.combine(|| scores().scale, out.flatten(..3));
+}
+
+/// The queries that share a key head are the rows of one tile, padded to the rows that an MMA needs.
+pub(super) const ROWS: usize = 16;
+
+/// The range of the blocks of keys that this program's split takes.
+fn own_blocks(blocks: Sym, splits: Sym) -> (Sym, Sym) {
+    let blocks_per_split = blocks.div_ceil(splits);
+    let first = program_id(0) * blocks_per_split;
+    (first, (first + blocks_per_split).min(blocks))
+}
+
+/// What each split leaves for the second step, in scratch tensors of `[splits, batch, heads, rows, ..]`.
+#[derive(Clone, Copy)]
+struct Parts<T: Float> {
+    means: ViewMut<T::Acc>,
+    maxima: ViewMut<T::Acc>,
+    totals: ViewMut<T::Acc>,
+}
+
+impl<T: Float> Parts<T> {
+    fn new([splits, batch, heads, rows]: [Sym; 4], width: Sym) -> Self {
+        let means = scratch((splits, batch, heads, rows, width));
+        let [maxima, totals] = [(); 2].map(|()| scratch((splits, batch, heads, rows, 1)));
+        Parts { means, maxima, totals }
+    }
+
+    fn mean_tiles(self, width: Sym) -> ViewMut<T::Acc> {
+        matrices(self.means, (ROWS, head_width(width)))
+    }
+
+    /// The tiles of the maxima and of the totals.
+    fn columns(self) -> [ViewMut<T::Acc>; 2] {
+        [self.maxima, self.totals].map(|parts| matrices(parts, (ROWS, 1)))
+    }
+
+    /// The second step. `out` is a matrix with a row for each query.
+    fn combine(self, scale: impl Fn() -> Scale<T::Acc>, out: ViewMut<T>) {
         let by_row = |parts: ViewMut<T::Acc>| parts.flatten(1..4).tile((.., 1, ..)).squeeze(0);
         apply(
-            (by_row(means), by_row(maxima), by_row(totals), out.flatten(..2).tile((1, ..))),
+            (by_row(self.means), by_row(self.maxima), by_row(self.totals), out.tile((1, ..))),
             |means, maxima, totals, out| {
                 let maxima = maxima.load();
                 // Each total is relative to its split's shift, `maximum * factor`, so these
@@ -80,11 +168,8 @@ pub fn decode_attention<T: Float, I: Integer>(
                 let weights = totals.load() * (maxima * factor - maxima.amax(0) * factor).exp2();
                 let total = weights.sum(0);
                 let mean = (means.load() * weights).sum(0) / total;
-                out.store(select(total == 0.0, 0.0, mean).squeeze(0));
+                out.store(select(total.eq(0.0), 0.0, mean).squeeze(0));
             },
         );
     }
-
-    let PagedCache { keys, values, table, lengths } = *cache;
-    decode_attention(q, keys, values, table, lengths, settings.scale_for(q)?, out)
 }

@@ -1,4 +1,4 @@
-//! GEMM with a bias and an epilogue, and the choice between the plain kernel and split-K.
+//! GEMM with a bias and an epilogue.
 
 use super::copy;
 use super::dims::shape_error;
@@ -28,8 +28,7 @@ pub fn mm<T: Number, U: Number>(a: &Tensor<T>, b: &Tensor<T>, out: &mut Tensor<U
 }
 
 /// As [`mm`], by split-K: programs each take a range of K, and a second step adds their partial
-/// results. [`mm`] and [`linear`] choose this by themselves if K is large and the output is too
-/// small to keep a GPU busy.
+/// results. [`mm`] and [`linear`] need no such help: the tuner splits any product where that is faster.
 pub fn mm_split_k<T: Number, U: Number>(
     a: &Tensor<T>,
     b: &Tensor<T>,
@@ -95,22 +94,10 @@ fn multiply<T: Number, U: Number>(
         return kernels::mm(a, b, bias, epilogue, out);
     };
     let m = a.len() / k.max(1);
-    let kernel = match prefers_split_k(m, n, k) && !a.device().holds_one_config() {
-        true => kernels::mm_split_k,
-        false => kernels::mm,
-    };
     // An operand that many programs read is worth copying to aligned memory.
     let left = realigned(a, n >= 256 && k >= 128)?;
     let right = realigned(b, m >= 256 && k >= 128)?;
-    kernel(left.as_ref().unwrap_or(a), right.as_ref().unwrap_or(b), bias, epilogue, out)
-}
-
-/// Whether K is large and the output has too few tiles to fill a GPU. That is counted with the
-/// smallest tiles, or, for a very large K, with tiles that are large enough to keep the tensor
-/// cores fed. The second case leaves out thin GEMMs, which are memory-bound anyway.
-fn prefers_split_k(m: usize, n: usize, k: usize) -> bool {
-    let tiles = |rows, columns| m.div_ceil(rows).saturating_mul(n.div_ceil(columns));
-    k >= 2048 && tiles(64, 32) <= 48 || k >= 8192 && m.min(n) > 128 && tiles(128, 128) <= 96
+    kernels::mm(left.as_ref().unwrap_or(a), right.as_ref().unwrap_or(b), bias, epilogue, out)
 }
 
 /// Copies a matrix so that its rows start at multiples of 16 bytes, as TMA and vector loads need.

@@ -76,6 +76,13 @@ int cuTensorMapEncodeTiled(void *map, int type, uint32_t rank, void *address, ui
                 sizes[1], strides[0], extents[0], swizzle);
 }
 
+int cuTensorMapEncodeIm2col(void *map, int type, uint32_t rank, void *address, uint64_t *sizes, uint64_t *strides,
+                            int *lower, int *upper, uint32_t channels, uint32_t pixels, uint32_t *steps,
+                            int interleave, int swizzle, int l2, int fill) {
+    return NOTE("im2col map corners %d %d %d %d steps %u %u\n", lower[0], lower[1], upper[0], upper[1], steps[1],
+                steps[2]);
+}
+
 /* A function is the place of its name in the PTX, where its parameters follow. */
 int cuLaunchKernelEx(struct launch *launch, char *function, uint64_t **parameters, void **extra) {
     char *end = strchr(function, ')');

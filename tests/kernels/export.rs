@@ -267,7 +267,7 @@ fn gemms_get_their_tensor_maps_and_scratch() -> Result<()> {
     if skipped_without_cc() {
         return Ok(());
     }
-    let (plain, deep) = ([128, 64, 80], [3, 32, 2048]);
+    let (plain, deep) = ([128, 64, 80], [3, 32, 32768]);
     let loaded = Loaded::new("mm", &[plain, deep], multiply)?;
     for sizes @ [m, n, k] in [plain, deep, [5, 7, 9]] {
         let (a, b) = (
@@ -322,11 +322,28 @@ fn a_config_that_is_pinned_too_large_for_a_gpu_is_not_launched_there() -> Result
 }
 
 #[test]
+fn a_split_variant_leaves_large_products_to_the_general_one() -> Result<()> {
+    if skipped_without_pretence() {
+        return Ok(());
+    }
+    let loaded = Loaded::compile("mm", &export("mm", &[[32, 32, 32768]], multiply)?, "-O0")?;
+    for (size, is_split) in [(32, true), (8192, false)] {
+        let shapes = [[size, 32768], [32768, size], [size, size]];
+        let strides = shapes.map(|[_, columns]| [columns, 1]);
+        let [a, b, out] =
+            [0, 1, 2].map(|at| CTensor(256, 2, shapes[at].as_ptr(), strides[at].as_ptr()));
+        let (status, notes) = loaded.ask(|f: Binary| f(DEFAULT, a, b, out));
+        assert_eq!((status, notes.starts_with("allocate")), (0, is_split), "{notes}");
+    }
+    Ok(())
+}
+
+#[test]
 fn without_memory_pools_scratch_is_freed_after_a_wait() -> Result<()> {
     if skipped_without_pretence() {
         return Ok(());
     }
-    let sizes @ [m, n, k] = [3, 32, 2048];
+    let sizes @ [m, n, k] = [3, 32, 32768];
     let loaded = Loaded::new("mm", &[sizes], multiply)?;
     let (a, b) = (digits::<f16>(&loaded.device, &[m, k], 0)?, digits(&loaded.device, &[k, n], 1)?);
     let out = Tensor::<f16>::empty(&loaded.device, [m, n])?;

@@ -108,7 +108,7 @@ fn only_a_fast_fp8_product_accumulates_in_the_tensor_cores() -> Result<()> {
     let mut c = Tensor::empty(&device, [256, 256])?;
     for is_fast in [false, true] {
         let call = Fp8Product::call(&a, &a.transpose(0, 1)?, is_fast, &mut c)
-            .pin(&Config::new().with("warps", 4))
+            .pin(&Config::new().with("warps", 4).with("splits", 1))
             .ptx("sm_90a")?;
         assert!(call.contains("wgmma.mma_async"));
         assert_eq!(call.contains("add.rn.f32"), !is_fast);

@@ -10,11 +10,9 @@ use crate::support::*;
 #[derive(Clone, Copy, PartialEq)]
 enum Twist {
     None,
-    ComputesRight,
+    ComputesBoth,
     ReadsAccumulator,
     LoopsWithWhile,
-    StoresInBranch,
-    LoadsBound,
 }
 
 impl ninetooth::Constexpr for Twist {
@@ -32,20 +30,15 @@ fn twisted<T: Float>(
     #[shape(m, n)] out: &mut Tensor<T>,
 ) {
     let is = |wanted: Twist| twist == wanted;
-    let [computes, reads, whiles, branches, loads] = [
-        Twist::ComputesRight,
-        Twist::ReadsAccumulator,
-        Twist::LoopsWithWhile,
-        Twist::StoresInBranch,
-        Twist::LoadsBound,
-    ]
-    .map(is);
+    let [computes, reads, whiles] =
+        [Twist::ComputesBoth, Twist::ReadsAccumulator, Twist::LoopsWithWhile].map(is);
     apply(matrix_product(a, b, out), |a, b, out| {
         let mut sum = zeros::<T::Acc>(out.shape());
         let mut left = steps.at(0).load().or(0);
-        for i in 0..if loads { left.sym() } else { a.size(0) } {
+        for i in 0..a.size(0) {
             let right = b.at(i).load(); // The load of b.
-            sum += dot(a.at(i).load(), if computes { -right } else { right }); // The dot.
+            let operand = |tile: Tile<T>| if computes { -tile } else { tile };
+            sum += dot(operand(a.at(i).load()), operand(right)); // The dot.
             if reads {
                 sum = sum.max(0.0);
             }
@@ -56,13 +49,7 @@ fn twisted<T: Float>(
                 left -= 1;
             }
         }
-        if branches {
-            if left > 0 {
-                out.store(sum); // The store in a branch.
-            }
-        } else {
-            out.store(sum);
-        }
+        out.store(sum);
     });
 }
 
@@ -140,19 +127,7 @@ fn each_refusal_has_its_reason_and_its_line() -> Result<()> {
             Some("The dot."),
         ),
         (
-            report::<f16>(Twist::LoadsBound, 512, &usual)?,
-            Tma,
-            "64-bit indices",
-            Some("The load of b."),
-        ),
-        (
-            report::<f16>(Twist::StoresInBranch, 512, &usual)?,
-            Tma,
-            "branch",
-            Some("The store in a branch."),
-        ),
-        (
-            report::<f16>(Twist::ComputesRight, 512, &usual)?,
+            report::<f16>(Twist::ComputesBoth, 512, &usual)?,
             DirectOperand,
             "computed",
             Some("The dot."),

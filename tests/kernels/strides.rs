@@ -113,8 +113,11 @@ fn wide_indices_are_right() {
     on_each_device(|device| {
         let (x, mut out) =
             (counting::<i64>(device, &[9, 40])?.slice(1, ..7)?, Tensor::empty(device, [9, 7])?);
-        assert!(Far::call(&x, 1 << 40, &mut out).ptx("sm_80")?.contains("mul.hi.u64"));
-        assert!(!Far::call(&x, 1 << 20, &mut out).ptx("sm_80")?.contains("mul.hi.u64"));
+        for (offset, bits) in
+            [(1 << 40, 64), (1 << 20, 32)].into_iter().filter(|_| !device.is_cpu())
+        {
+            assert_eq!(device.report(|| far(&x, offset, &mut out))?[0].applies[0].index_bits, bits);
+        }
         far(&x, 1 << 40, &mut out)?;
         assert_same(
             &out,

@@ -130,14 +130,11 @@ fn the_program_that_is_ranked_is_the_one_that_is_compiled() -> Result<()> {
     assert_eq!(call.config()?, favourite);
 
     let device = Device::offline("sm_90a")?;
-    let a = Tensor::<bf16>::empty(&device, [65536, 1024])?;
-    let (b, mut out) = (a.transpose(0, 1)?, Tensor::<bf16>::empty(&device, [65536, 65536])?);
-    assert!(
-        Bmm::call(&a, &b, &mut out)
-            .configs()?
-            .iter()
-            .all(|config| config.get("cluster") == Some(1))
-    );
+    let a = Tensor::<bf16>::empty(&device, [1 << 32, 256])?;
+    let (b, mut out) = (a.slice(0, ..128)?, Tensor::<bf16>::empty(&device, [1 << 32, 128])?);
+    let b = b.transpose(0, 1)?;
+    let favourite = Bmm::call(&a, &b, &mut out).configs()?.remove(0);
+    assert_eq!(Bmm::call(&a, &b, &mut out).config()?, favourite);
     let report = device.report(|| ops::bmm(&a, &b, &mut out))?;
     let apply = &report[0].applies[0];
     assert_eq!((apply.index_bits, apply.dots[0].kind), (64, MmaKind::Wgmma));
@@ -145,7 +142,7 @@ fn the_program_that_is_ranked_is_the_one_that_is_compiled() -> Result<()> {
         apply
             .refusals
             .iter()
-            .any(|refusal| refusal.path == FastPath::Tma && refusal.reason.contains("64-bit"))
+            .any(|refusal| refusal.path == FastPath::Tma && refusal.reason.contains("64 bits"))
     );
     Ok(())
 }

@@ -21,7 +21,8 @@ fn forward<T: Float<FloatAcc = f32>>(
     apply((q, k, v, out, lse), |q, k, v, out, lse| {
         let (bm, bn) = (q.size(0), k.at(0).size(0));
         let (q, top) = (q.load().or(0.0), program_id(2) * bm);
-        let (mut most, mut total, mut sum) = (full((), f64::NEG_INFINITY), zeros::<f32>(()), zeros::<f32>(()));
+        let (mut most, mut total, mut sum) =
+            (full((), f64::NEG_INFINITY), zeros::<f32>(()), zeros::<f32>(()));
         for j in 0..(top + bm).div_ceil(bn).min(k.size(0)) {
             let visible = arange(bn) + j * bn <= arange(bm).unsqueeze(1) + top;
             let scores = (dot(q, k.at(j).load().transpose()) * (scale * std::f32::consts::LOG2_E))
@@ -66,9 +67,11 @@ fn dkdv<T: Float<FloatAcc = f32>>(
     #[shape(b, h, s, d)] dq: Option<&mut Tensor<f32>>,
 ) {
     let (bm, bn, w) = (block_size_in("bm", 16..=256), block_size_in("bn", 16..=256), head_width(d));
-    let ([k, v], [dk, dv]) = ([k, v].map(|x| matrices(x, (bn, w))), [dk, dv].map(|x| matrices(x, (bn, w))));
+    let ([k, v], [dk, dv]) =
+        ([k, v].map(|x| matrices(x, (bn, w))), [dk, dv].map(|x| matrices(x, (bn, w))));
     let [q, go] = [q, go].map(|x| along(matrices(x, (bm, w)), 2).expand(dk.shape()));
-    let [lse, delta] = [lse, delta].map(|x| along(matrices(x.unsqueeze(3), (bm, 1)), 2).expand(dk.shape()));
+    let [lse, delta] =
+        [lse, delta].map(|x| along(matrices(x.unsqueeze(3), (bm, 1)), 2).expand(dk.shape()));
     let dq = dq.map(|x| matrices(x, (bm, w)));
     apply((q, k, v, go, lse, delta, dk, dv), |q, k, v, go, lse, delta, dk, dv| {
         let (k, v, left) = (k.load(), v.load(), program_id(2) * bn);
@@ -76,13 +79,16 @@ fn dkdv<T: Float<FloatAcc = f32>>(
         for i in left / bm..q.size(0) {
             let (q, go) = (q.at(i).load(), go.at(i).load());
             let visible = arange(bn).unsqueeze(1) + left <= arange(bm) + i * bm;
-            let p = (dot(k, q.transpose()) * (scale * std::f32::consts::LOG2_E) - lse.at(i).load().transpose()).exp2();
+            let p = (dot(k, q.transpose()) * (scale * std::f32::consts::LOG2_E)
+                - lse.at(i).load().transpose())
+            .exp2();
             let p = select(visible, p, 0.0);
             sv += dot(p.to::<T>(), go);
             let ds = (p * (dot(v, go.transpose()) - delta.at(i).load().transpose())).to::<T>();
             sk += dot(ds, q);
             if let Some(dq) = dq {
-                dq.at((program_id(0), program_id(1), i, 0)).atomic_add(dot(ds.transpose(), k) * scale);
+                dq.at((program_id(0), program_id(1), i, 0))
+                    .atomic_add(dot(ds.transpose(), k) * scale);
             }
         }
         dk.store(sk * scale);
@@ -105,12 +111,17 @@ fn dq<T: Float<FloatAcc = f32>>(
     let (q, k, v, dq) = arrange::attention_blocks(q, k, v, dq);
     let [lse, delta] = [lse, delta].map(|x| matrices(x.unsqueeze(3), (bm, 1)));
     apply((q, k, v, matrices(go, (bm, w)), lse, delta, dq), |q, k, v, go, lse, delta, dq| {
-        let (q, go, lse, delta, top) = (q.load(), go.load(), lse.load(), delta.load(), program_id(2) * bm);
+        let (q, go, lse, delta, top) =
+            (q.load(), go.load(), lse.load(), delta.load(), program_id(2) * bm);
         let mut sum = zeros::<f32>((bm, w));
         for j in 0..(top + bm).div_ceil(bn).min(k.size(0)) {
             let k = k.at(j).load();
             let visible = arange(bn) + j * bn <= arange(bm).unsqueeze(1) + top;
-            let p = select(visible, (dot(q, k.transpose()) * (scale * std::f32::consts::LOG2_E) - lse).exp2(), 0.0);
+            let p = select(
+                visible,
+                (dot(q, k.transpose()) * (scale * std::f32::consts::LOG2_E) - lse).exp2(),
+                0.0,
+            );
             sum += dot((p * (dot(go, v.at(j).load().transpose()) - delta)).to::<T>(), k);
         }
         dq.store(sum * scale);
@@ -132,7 +143,11 @@ impl Head {
         let Head { q, k, v, go, dim } = self;
         let scale = (*dim as f64).sqrt().recip();
         let against = |own: &[f64], others: &[f64]| -> Vec<f64> {
-            others.chunks(*dim).take(i + 1).map(|other| inner_product(&own[i * dim..], other)).collect()
+            others
+                .chunks(*dim)
+                .take(i + 1)
+                .map(|other| inner_product(&own[i * dim..], other))
+                .collect()
         };
         let mut weights: Vec<_> = against(q, k).iter().map(|score| (score * scale).exp()).collect();
         let total: f64 = weights.iter().sum();
@@ -147,7 +162,8 @@ impl Head {
         for i in sample(got.len() / self.dim, 24) {
             let terms = self.query(i);
             for d in 0..self.dim {
-                let products = terms.iter().zip(self.k.chunks(self.dim)).map(|([_, ds], key)| ds * key[d]);
+                let products =
+                    terms.iter().zip(self.k.chunks(self.dim)).map(|([_, ds], key)| ds * key[d]);
                 pairs.push((got[i * self.dim + d], products.sum()));
             }
         }
@@ -168,7 +184,8 @@ impl Head {
             }
         }
         let both = [dk, dv].into_iter().zip(expected);
-        both.flat_map(|(got, expected)| got.iter().copied().zip(expected).skip(first * self.dim)).collect()
+        both.flat_map(|(got, expected)| got.iter().copied().zip(expected).skip(first * self.dim))
+            .collect()
     }
 }
 
@@ -189,8 +206,12 @@ fn gradients(bench: &Bench, dim: usize) -> Result<()> {
     let mut lse = bench.zeros(&[b, h, s])?;
     let mut deltas = bench.zeros(&[b, h, s])?;
     let config = Config::new().with("bm", 64).with("bn", 64).with("warps", 4).with("stages", 2);
-    Forward::call(&q, &k, &v, scale, &mut o, &mut lse).pin(&config.with("cluster", 1).with("overlap", 1)).launch()?;
-    Delta::call(&o, &go, &mut deltas).pin(&Config::new().with("rows", 32).with("warps", 4)).launch()?;
+    Forward::call(&q, &k, &v, scale, &mut o, &mut lse)
+        .pin(&config.with("cluster", 1).with("overlap", 1))
+        .launch()?;
+    Delta::call(&o, &go, &mut deltas)
+        .pin(&Config::new().with("rows", 32).with("warps", 4))
+        .launch()?;
     let last = [b - 1, h - 1];
     let head = || -> Result<Head> {
         let [q, k, v, go] = [&q, &k, &v, &go].map(|x| part(x, &last));
@@ -210,7 +231,8 @@ fn gradients(bench: &Bench, dim: usize) -> Result<()> {
         },
     )?;
     // Both gradients are halves of one tensor, which is then all that is checked.
-    let halves = |both: &Tensor<bf16>| Ok::<_, ninetooth::Error>([both.slice(0, ..b)?, both.slice(0, b..)?]);
+    let halves =
+        |both: &Tensor<bf16>| Ok::<_, ninetooth::Error>([both.slice(0, ..b)?, both.slice(0, b..)?]);
     let mut both = bench.zeros(&[2 * b, h, s, shape[3]])?;
     let dk_and_dv = |both: &Tensor<bf16>| -> Result<Pairs> {
         let [dk, dv] = halves(both)?;
@@ -220,7 +242,9 @@ fn gradients(bench: &Bench, dim: usize) -> Result<()> {
     bench.run(
         &format!("{prefix}_dkdv"),
         (&mut both, 0.015),
-        |driver, _| driver.take(Dkdv::call(&q, &k, &v, &go, &lse, &deltas, scale, &mut dk, &mut dv, None)),
+        |driver, _| {
+            driver.take(Dkdv::call(&q, &k, &v, &go, &lse, &deltas, scale, &mut dk, &mut dv, None))
+        },
         dk_and_dv,
     )?;
     bench.run(
@@ -232,7 +256,20 @@ fn gradients(bench: &Bench, dim: usize) -> Result<()> {
     bench.run(
         &format!("{prefix}_one_pass"),
         (&mut bench.zeros(&shape)?, 0.015),
-        |driver, out| driver.take(Dkdv::call(&q, &k, &v, &go, &lse, &deltas, scale, &mut dk, &mut dv, Some(out))),
+        |driver, out| {
+            driver.take(Dkdv::call(
+                &q,
+                &k,
+                &v,
+                &go,
+                &lse,
+                &deltas,
+                scale,
+                &mut dk,
+                &mut dv,
+                Some(out),
+            ))
+        },
         |out| Ok([head()?.dq(&part(out, &last)?), dk_and_dv(&both)?].concat()),
     )
 }

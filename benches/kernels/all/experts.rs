@@ -149,21 +149,28 @@ pub fn run(bench: &Bench) -> Result<()> {
     if !bench.wants("moe") {
         return Ok(());
     }
-    let [tokens, e, choices, hid, n, bm] = bench.size([150, 5, 2, 96, 40, 64], [4096, 128, 8, 2048, 768, 128]);
+    let [tokens, e, choices, hid, n, bm] =
+        bench.size([150, 5, 2, 96, 40, 64], [4096, 128, 8, 2048, 768, 128]);
     let Routing { slots, experts, offsets } = Routing::new(tokens, e, choices, bm);
     let rows = slots.len();
     let live: Vec<_> = (0..rows).filter(|&row| slots[row] >= 0).collect();
-    let token = bench.integers(&Vec::from_iter(slots.iter().map(|slot| slot.div_euclid(choices as i32))))?;
+    let token = bench
+        .integers(&Vec::from_iter(slots.iter().map(|slot| slot.div_euclid(choices as i32))))?;
     let slot = bench.integers(&slots)?;
     let expert = bench.integers(&experts)?;
     let w1 = bench.normal::<bf16>(&[e, 2 * n, hid], 1, 0.03, 0.0)?;
     let w2 = bench.normal::<bf16>(&[e, hid, n], 2, 0.03, 0.0)?;
     let x = bench.normal::<bf16>(&[rows, hid], 3, 1.0, 0.0)?;
     let product = |x: &Tensor<bf16>, row: usize, w: &Tensor<bf16>, expert: i32, column: usize| {
-        Ok::<_, ninetooth::Error>(inner_product(&part(x, &[row])?, &part(w, &[expert as usize, column])?))
+        Ok::<_, ninetooth::Error>(inner_product(
+            &part(x, &[row])?,
+            &part(w, &[expert as usize, column])?,
+        ))
     };
     // `expected` gets a row that is no padding and a column, and gives the row of `out` too.
-    let compare = |out: &Tensor<bf16>, expected: &dyn Fn(usize, usize) -> Result<(usize, f64)>| -> Result<Pairs> {
+    let compare = |out: &Tensor<bf16>,
+                   expected: &dyn Fn(usize, usize) -> Result<(usize, f64)>|
+     -> Result<Pairs> {
         let mut pairs = Vec::new();
         for row in sample(live.len(), bench.size(usize::MAX, 8)) {
             for column in sample(out.shape()[1], 4) {
@@ -180,13 +187,21 @@ pub fn run(bench: &Bench) -> Result<()> {
         "moe_grouped",
         (&mut bench.zeros(&[tokens * choices, 2 * n])?, 1e-2),
         |driver, out| driver.take(Grouped::call(&unpadded, &w1, &bounds, tokens, false, out)),
-        |out| compare(out, &|row, column| Ok((row, product(&x, row, &w1, experts[live[row] / bm], column)?))),
+        |out| {
+            compare(out, &|row, column| {
+                Ok((row, product(&x, row, &w1, experts[live[row] / bm], column)?))
+            })
+        },
     )?;
     bench.run(
         "moe_contiguous",
         (&mut bench.zeros(&[rows, 2 * n])?, 1e-2),
         |driver, out| driver.take(Contiguous::call(&x, &w1, &expert, bm, true, out)),
-        |out| compare(out, &|row, column| Ok((live[row], product(&x, live[row], &w1, experts[live[row] / bm], column)?))),
+        |out| {
+            compare(out, &|row, column| {
+                Ok((live[row], product(&x, live[row], &w1, experts[live[row] / bm], column)?))
+            })
+        },
     )?;
     let by_token = x.slice(0, ..tokens)?;
     bench.run(
@@ -196,7 +211,15 @@ pub fn run(bench: &Bench) -> Result<()> {
         |out| {
             compare(out, &|row, column| {
                 let row = live[row];
-                let half = |first| product(&x, slots[row] as usize / choices, &w1, experts[row / bm], first + column);
+                let half = |first| {
+                    product(
+                        &x,
+                        slots[row] as usize / choices,
+                        &w1,
+                        experts[row / bm],
+                        first + column,
+                    )
+                };
                 Ok((row, half(0)? / (1.0 + (-half(0)?).exp()) * half(n)?))
             })
         },
@@ -206,12 +229,18 @@ pub fn run(bench: &Bench) -> Result<()> {
     bench.run(
         "moe_down",
         (&mut bench.zeros(&[tokens * choices, hid])?, 1e-2),
-        |driver, out| driver.take(Down::call(&hidden, &w2, &slot, &expert, &weights, bm, true, out)),
+        |driver, out| {
+            driver.take(Down::call(&hidden, &w2, &slot, &expert, &weights, bm, true, out))
+        },
         |out| {
             compare(out, &|row, column| {
                 let row = live[row];
                 let slot = slots[row] as usize;
-                Ok((slot, product(&hidden, row, &w2, experts[row / bm], column)? * part(&weights, &[slot])?[0]))
+                Ok((
+                    slot,
+                    product(&hidden, row, &w2, experts[row / bm], column)?
+                        * part(&weights, &[slot])?[0],
+                ))
             })
         },
     )

@@ -45,7 +45,8 @@ fn product(bench: &Bench, name: &str, [m, n, k]: [usize; 3]) -> Result<()> {
     let sb = bench.normal::<f32>(&[n / 128, k / 128], 4, 0.2, 1.0)?;
     let pair = |out: &Tensor<bf16>, i: usize| {
         let j = (i * 977 + n - 1) % n;
-        let [a, b, sa, sb] = [part(&a, &[i])?, part(&b, &[j])?, part(&sa, &[i])?, part(&sb, &[j / 128])?];
+        let [a, b, sa, sb] =
+            [part(&a, &[i])?, part(&b, &[j])?, part(&sa, &[i])?, part(&sb, &[j / 128])?];
         Ok((part(out, &[i, j])?[0], (0..k).map(|d| a[d] * b[d] * sa[d / 128] * sb[d / 128]).sum()))
     };
     bench.run(

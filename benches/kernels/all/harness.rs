@@ -18,6 +18,7 @@ pub enum Mode {
     /// Prints what `explain` says of its full size. The device may be offline.
     Explain,
     /// Checks it at a small, ragged size, in so many configs from all over its space.
+    #[allow(dead_code, reason = "only the tests make it")]
     Check(usize),
 }
 
@@ -42,7 +43,9 @@ impl Driver<'_> {
     pub fn take(self, call: Call<'_, impl Fn()>) -> Result<()> {
         match self {
             Driver::Launch(config) => call.pin(config).launch(),
-            Driver::List(config, list) => call.pin(config).configs().map(|all| *list.borrow_mut() = all),
+            Driver::List(config, list) => {
+                call.pin(config).configs().map(|all| *list.borrow_mut() = all)
+            }
         }
     }
 
@@ -50,7 +53,10 @@ impl Driver<'_> {
     pub fn launch(self, launch: impl FnOnce() -> Result<()>) -> Result<()> {
         match self {
             Driver::Launch(_) => launch(),
-            Driver::List(_, list) => Ok(list.borrow_mut().push(Config::new())),
+            Driver::List(_, list) => {
+                list.borrow_mut().push(Config::new());
+                Ok(())
+            }
         }
     }
 }
@@ -81,7 +87,13 @@ impl Bench {
         Tensor::zeros(&self.device, shape)
     }
 
-    pub fn normal<T: Element>(&self, shape: &[usize], seed: u64, scale: f32, shift: f32) -> Result<Tensor<T>> {
+    pub fn normal<T: Element>(
+        &self,
+        shape: &[usize],
+        seed: u64,
+        scale: f32,
+        shift: f32,
+    ) -> Result<Tensor<T>> {
         let mut flat = Tensor::empty(&self.device, [shape.iter().product::<usize>()])?;
         fill_normal(seed, scale, shift, &mut flat)?;
         flat.reshape(shape)
@@ -129,7 +141,11 @@ impl Bench {
             let start = Instant::now();
             match launch(Driver::Launch(config), out) {
                 // Ranking only estimates shared memory.
-                Err(error) if error.kind() == ninetooth::ErrorKind::Config && *config != self.pinned => continue,
+                Err(error)
+                    if error.kind() == ninetooth::ErrorKind::Config && *config != self.pinned =>
+                {
+                    continue;
+                }
                 outcome => outcome?,
             }
             self.device.synchronize()?;
@@ -143,7 +159,12 @@ impl Bench {
         Ok(())
     }
 
-    fn print_time(&self, name: &str, first_call: f64, mut launch: impl FnMut() -> Result<()>) -> Result<()> {
+    fn print_time(
+        &self,
+        name: &str,
+        first_call: f64,
+        mut launch: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
         let once = self.device.record(&mut launch)?.time()?.as_secs_f64();
         let launches = ((GRAPH_SECONDS / once) as u32).clamp(1, 24);
         let graph = self.device.record(|| (0..launches).try_for_each(|_| launch()))?;
@@ -164,7 +185,10 @@ impl Bench {
 fn relative_error(pairs: &Pairs) -> f64 {
     let largest = pairs.iter().fold(0.0, |largest: f64, (_, expected)| largest.max(expected.abs()));
     let errors = pairs.iter().map(|(got, expected)| (got - expected).abs() / largest);
-    errors.map(|error| if error.is_nan() { f64::INFINITY } else { error }).reduce(f64::max).unwrap_or(f64::INFINITY)
+    errors
+        .map(|error| if error.is_nan() { f64::INFINITY } else { error })
+        .reduce(f64::max)
+        .unwrap_or(f64::INFINITY)
 }
 
 /// The values of `x[index[0], index[1], ..]`.

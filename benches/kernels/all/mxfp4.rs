@@ -10,7 +10,8 @@ fn unpack(bytes: Tile<u8>, scales: Tile<u8>) -> Tile<bf16> {
     let (bytes, n) = (bytes.or(0).to::<u16>(), bytes.size(0));
     let code = |x: Tile<u16>| (((x & 7) << 6) | ((x & 8) << 12)).bitcast::<bf16>();
     let scales = (scales.or(0).to::<u16>() << 7).bitcast::<bf16>().unsqueeze(2);
-    (code(bytes).join(code(bytes >> 4)).reshape((n, .., 32)) * 2f64.powi(126) * scales).reshape((n, ..))
+    (code(bytes).join(code(bytes >> 4)).reshape((n, .., 32)) * 2f64.powi(126) * scales)
+        .reshape((n, ..))
 }
 
 #[kernel]
@@ -20,7 +21,8 @@ fn mxfp4_gemm(
     #[shape(n, groups)] scales: &Tensor<u8>,
     #[shape(m, n)] out: &mut Tensor<bf16>,
 ) {
-    let (bm, bn, bg) = (block_size_in("bm", 16..=256), block_size_in("bn", 16..=256), block_size_in("bg", 2..=16));
+    let (bm, bn, bg) =
+        (block_size_in("bm", 16..=256), block_size_in("bn", 16..=256), block_size_in("bg", 2..=16));
     let (x, w, scales) = (x.tile((bm, 32 * bg)), w.tile((bn, 16 * bg)), scales.tile((bn, bg)));
     apply(out.tile((bm, bn)), |out| {
         let mut sum = zeros::<f32>(());
@@ -48,7 +50,10 @@ fn mxfp4_gemv(
         let mut sum = zeros::<f32>(());
         for i in 0..x.size(1) {
             let w = unpack(w.at((program_id(0), i)).load(), scales.at((program_id(0), i)).load());
-            sum += (w.to::<f32>() * x.at((0, i)).load().or(0.0).to::<f32>()).reshape((bn, bg, 32)).sum(2).squeeze(2);
+            sum += (w.to::<f32>() * x.at((0, i)).load().or(0.0).to::<f32>())
+                .reshape((bn, bg, 32))
+                .sum(2)
+                .squeeze(2);
         }
         out.store(sum.sum(1).squeeze(1));
     });
@@ -71,7 +76,9 @@ pub fn run(bench: &Bench) -> Result<()> {
         };
         Ok((0..k).map(weight).collect())
     };
-    for (name, m) in [("mxfp4_gemv", 1), ("mxfp4_gemm_16", 16), ("mxfp4_gemm_2048", bench.size(70, 2048))] {
+    for (name, m) in
+        [("mxfp4_gemv", 1), ("mxfp4_gemm_16", 16), ("mxfp4_gemm_2048", bench.size(70, 2048))]
+    {
         let x = bench.normal::<bf16>(&[m, k], 3, 1.0, 0.0)?;
         let pair = |out: &Tensor<bf16>, j: usize| {
             let i = (m - 1 + j) % m;

@@ -20,15 +20,25 @@ fn prefill(
     #[shape(rows, heads, dim)] out: &mut Tensor<bf16>,
 ) {
     let (bm, bn) = (block_size_in("bm", 16..=256), block_size_in("bn", 16..=256));
-    let q = arrange::matrices(q.jagged(0, offsets).limit(1, longest).permute((0, 2, 1, 3)), (bm, ..));
-    let out = arrange::matrices(out.jagged(0, offsets).limit(1, longest).permute((0, 2, 1, 3)), (bm, ..));
+    let q =
+        arrange::matrices(q.jagged(0, offsets).limit(1, longest).permute((0, 2, 1, 3)), (bm, ..));
+    let out =
+        arrange::matrices(out.jagged(0, offsets).limit(1, longest).permute((0, 2, 1, 3)), (bm, ..));
     apply((q, out), |q, out| {
         let (b, head, top) = (program_id(0), program_id(1) / (heads / kv), program_id(2) * bm);
-        let (length, own) = (lengths.at(b).load().sym(), (offsets.at(b + 1).load() - offsets.at(b).load()).sym());
+        let (length, own) =
+            (lengths.at(b).load().sym(), (offsets.at(b + 1).load() - offsets.at(b).load()).sym());
         let [k, v] = [k, v].map(|x| {
-            x.index(2, head).lookup(0, table.index(0, b)).flatten(..2).limit(0, length).tile((bn, ..)).squeeze(1)
+            x.index(2, head)
+                .lookup(0, table.index(0, b))
+                .flatten(..2)
+                .limit(0, length)
+                .tile((bn, ..))
+                .squeeze(1)
         });
-        let end = select(top < own, (length - own + top + bm).min(length).div_ceil(bn).to::<i32>(), 0).sym();
+        let end =
+            select(top < own, (length - own + top + bm).min(length).div_ceil(bn).to::<i32>(), 0)
+                .sym();
         let causal = |scores: Tile<f32>, j: Sym| {
             scores.keep(arange(bn) + j * bn <= arange(bm).unsqueeze(1) + top + length - own)
         };
@@ -61,7 +71,8 @@ fn batch(bench: &Bench, name: &str, sequences: &[(usize, usize)]) -> Result<()> 
     let v = bench.normal::<bf16>(k.shape(), 3, 1.0, 0.0)?;
     let table = bench.integers(&pages)?.reshape([batch, most])?;
     let offsets = bench.integers(&Vec::from_iter((0..=batch).map(|b| start(b) as i32)))?;
-    let lengths = bench.integers(&Vec::from_iter(sequences.iter().map(|&(_, keys)| keys as i32)))?;
+    let lengths =
+        bench.integers(&Vec::from_iter(sequences.iter().map(|&(_, keys)| keys as i32)))?;
     let last_head = |cache: &Tensor<bf16>, b: usize| -> Result<Vec<f64>> {
         let head = cache.slice(2, kv - 1..)?;
         let own = pages[b * most..][..most].iter().map(|&page| part(&head, &[page as usize]));
@@ -76,10 +87,14 @@ fn batch(bench: &Bench, name: &str, sequences: &[(usize, usize)]) -> Result<()> 
             for i in sample(queries, 5) {
                 let query = part(&q, &[start(b) + i, heads - 1])?;
                 let seen = keys.chunks(dim).take(length - queries + i + 1);
-                let weights: Vec<_> = seen.map(|key| (inner_product(&query, key) * f64::from(SCALE)).exp()).collect();
+                let weights: Vec<_> =
+                    seen.map(|key| (inner_product(&query, key) * f64::from(SCALE)).exp()).collect();
                 let total: f64 = weights.iter().sum();
                 for (d, got) in part(out, &[start(b) + i, heads - 1])?.into_iter().enumerate() {
-                    let terms = weights.iter().zip(values.chunks(dim)).map(|(weight, value)| weight * value[d]);
+                    let terms = weights
+                        .iter()
+                        .zip(values.chunks(dim))
+                        .map(|(weight, value)| weight * value[d]);
                     pairs.push((got, terms.sum::<f64>() / total));
                 }
             }
@@ -89,7 +104,9 @@ fn batch(bench: &Bench, name: &str, sequences: &[(usize, usize)]) -> Result<()> 
     bench.run(
         name,
         (&mut bench.zeros(q.shape())?, 2e-2),
-        |driver, out| driver.take(Prefill::call(&q, &k, &v, &table, &offsets, &lengths, longest, SCALE, out)),
+        |driver, out| {
+            driver.take(Prefill::call(&q, &k, &v, &table, &offsets, &lengths, longest, SCALE, out))
+        },
         compare,
     )
 }

@@ -1,12 +1,16 @@
-//! The plain GEMM of the guide, in the types and shapes where it is hardest to be fast.
+//! The plain GEMM of the guide, in the types and shapes where it is hardest to be fast, and `mm` on ragged sizes.
 
-use ninetooth::Result;
 use ninetooth::prelude::*;
+use ninetooth::{Result, ops};
 
 use super::harness::{Bench, Driver, inner_product, part, sample};
 
 #[kernel]
-fn gemm<T: Float>(#[shape(m, k)] a: &Tensor<T>, #[shape(k, n)] b: &Tensor<T>, #[shape(m, n)] c: &mut Tensor<T>) {
+fn gemm<T: Float>(
+    #[shape(m, k)] a: &Tensor<T>,
+    #[shape(k, n)] b: &Tensor<T>,
+    #[shape(m, n)] c: &mut Tensor<T>,
+) {
     apply(arrange::matrix_product(a, b, c), |a, b, c| {
         let mut sum = zeros::<T::Acc>(c.shape());
         for i in 0..a.size(0) {
@@ -17,7 +21,11 @@ fn gemm<T: Float>(#[shape(m, k)] a: &Tensor<T>, #[shape(k, n)] b: &Tensor<T>, #[
 }
 
 #[kernel]
-fn gemm_tf32(#[shape(m, k)] a: &Tensor<f32>, #[shape(k, n)] b: &Tensor<f32>, #[shape(m, n)] c: &mut Tensor<f32>) {
+fn gemm_tf32(
+    #[shape(m, k)] a: &Tensor<f32>,
+    #[shape(k, n)] b: &Tensor<f32>,
+    #[shape(m, n)] c: &mut Tensor<f32>,
+) {
     apply(arrange::matrix_product(a, b, c), |a, b, c| {
         let mut sum = zeros::<f32>(c.shape());
         for i in 0..a.size(0) {
@@ -29,11 +37,27 @@ fn gemm_tf32(#[shape(m, k)] a: &Tensor<f32>, #[shape(k, n)] b: &Tensor<f32>, #[s
 
 pub fn run(bench: &Bench) -> Result<()> {
     let square = bench.size([72, 80, 88], [4096; 3]);
-    product::<f64>(bench, "gemm_f64", square, 1e-13, |driver, a, b, c| driver.take(Gemm::call(a, b, c)))?;
-    product(bench, "gemm_tf32", square, 3e-3, |driver, a, b, c| driver.take(GemmTf32::call(a, b, c)))?;
-    for [m, n, k] in bench.size(vec![[20, 24, 2000]], vec![[64, 64, 65536], [16, 1024, 16384], [256, 256, 16384]]) {
+    product::<f64>(bench, "gemm_f64", square, 1e-13, |driver, a, b, c| {
+        driver.take(Gemm::call(a, b, c))
+    })?;
+    product(bench, "gemm_tf32", square, 3e-3, |driver, a, b, c| {
+        driver.take(GemmTf32::call(a, b, c))
+    })?;
+    for [m, n, k] in bench
+        .size(vec![[20, 24, 2000]], vec![[64, 64, 65536], [16, 1024, 16384], [256, 256, 16384]])
+    {
         let name = format!("gemm_deep_{m}x{n}x{k}");
-        product::<bf16>(bench, &name, [m, n, k], 1e-2, |driver, a, b, c| driver.take(Gemm::call(a, b, c)))?;
+        product::<bf16>(bench, &name, [m, n, k], 1e-2, |driver, a, b, c| {
+            driver.take(Gemm::call(a, b, c))
+        })?;
+    }
+    // Seeded random multiples of 8, which 64 does not divide.
+    let ragged: Vec<[usize; 3]> =
+        serde_json::from_str(include_str!("../ragged_products.json")).expect("it lists sizes");
+    for [m, n, k] in bench.size(Vec::new(), ragged) {
+        product::<bf16>(bench, &format!("mm_{m}x{n}x{k}"), [m, n, k], 1e-2, |driver, a, b, c| {
+            driver.launch(|| ops::mm(a, b, c))
+        })?;
     }
     Ok(())
 }
@@ -60,5 +84,10 @@ fn product<T: Float>(
         }
         Ok(pairs)
     };
-    bench.run(name, (&mut bench.zeros(&[m, n])?, tolerance), |driver, out| launch(driver, &a, &b, out), compare)
+    bench.run(
+        name,
+        (&mut bench.zeros(&[m, n])?, tolerance),
+        |driver, out| launch(driver, &a, &b, out),
+        compare,
+    )
 }

@@ -99,7 +99,8 @@ impl Arrangement {
             ensure!(size.is_host(), Kernel, "`expand` needs a size known before the launch");
             let holds = old.equals(1).maximum(old.equals(size)).minimum(size);
             let words = format!("only a size of 1 expands, so dimension {axis} of ");
-            let requirement = Requirement::new(holds, words).shape(&shape);
+            let mut requirement = Requirement::new(holds, words).shape(&shape);
+            requirement.broadcast = Some([old.clone(), size.clone()]);
             self.requirements.push(requirement.words(" cannot become ").value(size));
             self.widen_to_capacity(axis);
             let new = self.static_dimension(size.clone());

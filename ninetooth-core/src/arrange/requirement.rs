@@ -15,12 +15,21 @@ pub struct Requirement {
     /// The condition as the user wrote it, for a `require!`.
     pub text: Option<String>,
     pub site: Option<Site>,
+    /// For a broadcast, the old size and the new one. They are equal unless the old one is 1.
+    pub broadcast: Option<[Expr; 2]>,
 }
 
 impl Requirement {
     /// Starts the message. [`value`](Self::value) and [`words`](Self::words) continue it.
     pub fn new(holds: Expr, words: impl Into<String>) -> Requirement {
-        Requirement { holds, words: vec![words.into()], values: Vec::new(), text: None, site: None }
+        Requirement {
+            holds,
+            words: vec![words.into()],
+            values: Vec::new(),
+            text: None,
+            site: None,
+            broadcast: None,
+        }
     }
 
     /// The same message, for another condition.

@@ -38,13 +38,14 @@ pub fn add_code(
         compiled.code.applies.iter().zip(&compiled.programs).enumerate()
     {
         let plan = &apply.plan;
-        let reader = Reader { compiled, plan, site: compiled.trace.applies[index].site };
+        let reader = Reader { compiled, plan, site: compiled.site(index) };
         let statements = plan.program().function.statements();
         let regions = plan.shared_regions(&|tensor| reader.tensor_name(tensor));
         launch.applies.push(Apply {
             location: reader.site,
             programs: program.count(&arguments) as usize,
             index_bits: if plan.schedule.width == IndexWidth::Narrow { 32 } else { 64 },
+            mixes_widths: matches!(plan.schedule.width, IndexWidth::Mixed(_)),
             threads: WARP * plan.outline.block_warps,
             registers: allocations[index].map(|(registers, _)| registers),
             spills: allocations[index].map(|(_, spills)| spills),
@@ -95,7 +96,8 @@ impl Reader<'_> {
     }
 
     fn tensor_name(&self, tensor: usize) -> String {
-        self.compiled.trace.signature.tensors[tensor].name.clone()
+        let declared = self.compiled.trace.signature.tensors.get(tensor);
+        declared.map_or("the partial sums", |info| &info.name).to_owned()
     }
 
     fn refusals(&self) -> Vec<Refusal> {
@@ -123,7 +125,7 @@ impl Reader<'_> {
         let dot = self.plan.dots.get(statement.id)?;
         Some(Dot {
             location: self.location(statement),
-            shape: dot.shape,
+            shape: dot.written_shape(),
             kind: dot.kind,
             instruction: dot.instruction(),
             operands: dot.operand_sources(),

@@ -64,6 +64,8 @@ pub struct Apply {
     /// What is in that memory.
     pub buffers: Vec<Buffer>,
     pub(super) roles: String,
+    /// Whether only the indices that need them have 64 bits.
+    pub(super) mixes_widths: bool,
     pub(super) estimated_registers: usize,
     pub(super) register_budget: usize,
     pub(super) work: crate::tune::Bound,

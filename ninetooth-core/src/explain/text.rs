@@ -48,9 +48,10 @@ impl Launch {
 
 fn write_apply(f: &mut Formatter<'_>, apply: &Apply) -> fmt::Result {
     let Apply { programs, index_bits, threads, estimated_registers, register_budget, .. } = apply;
+    let where_needed = if apply.mixes_widths { " where they are needed" } else { "" };
     writeln!(
         f,
-        "apply at {}: a grid of {programs}, with {index_bits}-bit indices",
+        "apply at {}: a grid of {programs}, with {index_bits}-bit indices{where_needed}",
         line(apply.location)
     )?;
     let advice = "use smaller tiles, or more warps";

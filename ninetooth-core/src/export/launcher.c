@@ -61,6 +61,10 @@ int cuMemFreeAsync(uint64_t address, void *stream);
 int cuTensorMapEncodeTiled(struct cu_map *map, int type, uint32_t rank, void *address,
                            const uint64_t *sizes, const uint64_t *strides, const uint32_t *extents,
                            const uint32_t *steps, int interleave, int swizzle, int promotion, int fill);
+int cuTensorMapEncodeIm2col(struct cu_map *map, int type, uint32_t rank, void *address,
+                            const uint64_t *sizes, const uint64_t *strides, const int *lower_corner,
+                            const int *upper_corner, uint32_t channels, uint32_t pixels,
+                            const uint32_t *steps, int interleave, int swizzle, int promotion, int fill);
 int cuLaunchKernelEx(const struct cu_launch *launch, void *function, void **parameters, void **extra);
 
 #define TRY(call) do { int status_ = (call); if (status_) return status_; } while (0)
@@ -144,9 +148,12 @@ HELPER bool take_tensor(struct argument *argument, ninetooth_tensor tensor, int 
 
 /* The tables that describe the variants. */
 
-/* A TMA tensor map. The pointer, rows, sizes and strides are places among the words. */
+/* A TMA tensor map. The pointer, rows, sizes, strides and upper corner are places among the words. */
 struct map {
     unsigned pointer, rank, data_type, swizzle, columns, rows, sizes[5], strides[4];
+    /* For im2col mode, along the width and the height. In tiled mode the steps are 0. */
+    unsigned steps[2], upper_corner[2];
+    int lower_corner[2];
 };
 
 struct stage {
@@ -296,9 +303,17 @@ static int encode(const struct map *map, const uint64_t *words, struct cu_map *e
     const int l2_256_bytes = 3, l2_128_bytes = 2;
     for (unsigned axis = 0; axis < map->rank; axis++) sizes[axis] = words[map->sizes[axis]];
     for (unsigned axis = 0; axis + 1 < map->rank; axis++) strides[axis] = words[map->strides[axis]];
-    return cuTensorMapEncodeTiled(encoded, (int)map->data_type, map->rank, (void *)(uintptr_t)words[map->pointer],
-                                  sizes, strides, extents, steps, 0, (int)map->swizzle,
-                                  words[map->strides[0]] % 256 ? l2_128_bytes : l2_256_bytes, 0);
+    const uint64_t address = words[map->pointer];
+    const int promotion = words[map->strides[0]] % 256 ? l2_128_bytes : l2_256_bytes;
+    if (map->steps[0]) {
+        const int upper_corner[2] = {(int)words[map->upper_corner[0]], (int)words[map->upper_corner[1]]};
+        const uint32_t pixel_steps[4] = {1, map->steps[0], map->steps[1], 1};
+        return cuTensorMapEncodeIm2col(encoded, (int)map->data_type, map->rank, (void *)(uintptr_t)address,
+                                       sizes, strides, map->lower_corner, upper_corner, extents[0], extents[1],
+                                       pixel_steps, 0, (int)map->swizzle, promotion, 0);
+    }
+    return cuTensorMapEncodeTiled(encoded, (int)map->data_type, map->rank, (void *)(uintptr_t)address,
+                                  sizes, strides, extents, steps, 0, (int)map->swizzle, promotion, 0);
 }
 
 static int launch(const struct variant *variant, const struct loaded *loaded, struct plan *plan, void *stream) {

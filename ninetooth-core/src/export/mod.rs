@@ -11,7 +11,7 @@ mod planner;
 use std::cmp::Reverse;
 
 use crate::compile::GpuCode;
-use crate::gpu::thread::{Kernel, LaunchInterface, TensorMap};
+use crate::gpu::thread::{Kernel, LaunchInterface, PixelRange, TensorMap};
 use crate::target::Feature;
 use crate::{Compiled, Hash, Result, commas, ensure};
 use header::{Interface, comment};
@@ -108,7 +108,7 @@ pub fn files(name: &str, mut variants: Vec<Variant>) -> Result<Files> {
             .collect();
         source += &format!("\n/* {} */\n", comment(&header::describe(variant)));
         source += &format!("static const struct stage stages{number}[] = {{\n{listed}}};\n");
-        source += &planner::planner(&variant.compiled, number);
+        source += &planner::planner(variant, number);
         let only_that_capability = u8::from(arch.is_specific());
         let dependent_launch = u8::from(arch.has(Feature::DependentLaunch));
         let general = u8::from(variant.general);
@@ -152,14 +152,17 @@ fn apply_initialiser(kernel: &Kernel, entry: &str) -> String {
     let list = |values: &[usize]| if values.is_empty() { "0".to_owned() } else { commas(values) };
     let tensor_maps = maps.iter().map(|map| {
         let TensorMap { pointer, columns, rows, .. } = map;
-let data_type = map.data_type();
-let swizzle = map.swizzle();
+        let data_type = map.data_type();
+        let swizzle = map.swizzle();
         let sizes = list(&map.sizes);
         let strides = list(&map.strides);
         let rank = map.sizes.len();
-        format!(
-            "{{{pointer}, {rank}, {data_type}, {swizzle}, {columns}, {rows}, {{{sizes}}}, {{{strides}}}}}"
-        )
+        let format = format!("{rank}, {data_type}, {swizzle}, {columns}, {rows}");
+        let ranges = map.bounding_box.unwrap_or([PixelRange { lower_corner: 0, upper_corner: 0, step: 0 }; 2]);
+        let steps = commas(ranges.map(|range| range.step));
+        let upper = commas(ranges.map(|range| range.upper_corner));
+        let lower = commas(ranges.map(|range| range.lower_corner));
+        format!("{{{pointer}, {format}, {{{sizes}}}, {{{strides}}}, {{{steps}}}, {{{upper}}}, {{{lower}}}}}")
     });
     let tensor_maps = if maps.is_empty() { "{0}".to_owned() } else { commas(tensor_maps) };
     format!(

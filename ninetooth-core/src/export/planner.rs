@@ -3,6 +3,7 @@
 //! In that function, `v` holds the values of the trace's symbols. `r` holds those of the
 //! specialised code's symbols, as `Facts::reduce` gives them.
 
+use super::Variant;
 use super::arithmetic::Body;
 use crate::compile::CompiledApply;
 use crate::gpu::thread::{Parameter, ParameterSource};
@@ -13,12 +14,15 @@ use crate::symbolic::{Expr, Var};
 use crate::trace::Source;
 use crate::{Compiled, limits};
 
+/// More than the tuner splits a launch into, on any GPU.
+const MOST_SPLIT_PROGRAMS: usize = 2048;
+
 struct Planner<'a> {
     compiled: &'a Compiled,
     body: Body,
 }
 
-pub fn planner(compiled: &Compiled, number: usize) -> String {
+pub fn planner(Variant { compiled, general, .. }: &Variant, number: usize) -> String {
     let mut planner = Planner { compiled, body: Body::new("v") };
     let count = compiled.trace.signature.symbols.len().max(1);
     planner.body.line(format!("int64_t v[{count}] = {{0}}, r[{count}] = {{0}};"));
@@ -27,6 +31,9 @@ pub fn planner(compiled: &Compiled, number: usize) -> String {
     planner.require();
     planner.body.arguments = "r";
     planner.check_facts();
+    if !general {
+        planner.bound_partial_sums();
+    }
     let addresses = planner.lay_out_scratch();
     for (index, apply) in compiled.code.applies.iter().enumerate() {
         planner.fill_parameters(index, apply, &addresses);
@@ -161,13 +168,25 @@ impl Planner<'_> {
         }
     }
 
+    /// Split-K needs scratch for each program, so larger launches are left to the general variant.
+    fn bound_partial_sums(&mut self) {
+        let Compiled { programs, config, .. } = self.compiled;
+        for program in programs
+            .iter()
+            .filter(|program| config.settings.splits > 1 && program.function.has_dot())
+        {
+            let count = self.body.value(&program.grid.iter().product());
+            self.refuse(format!("{count} > {MOST_SPLIT_PROGRAMS}"), "NO_VARIANT");
+        }
+    }
+
     /// Lays out the scratch tensors in one allocation, and returns a C expression for the address
     /// of every tensor.
     fn lay_out_scratch(&mut self) -> Vec<String> {
         let mut addresses = Vec::new();
         let mut end = "0".to_owned();
         for (tensor, storage) in self.compiled.programs[0].tensors.iter().enumerate() {
-            if self.compiled.trace.signature.tensors[tensor].parameter.is_some() {
+            if !storage.is_scratch {
                 addresses.push(self.field(tensor, "word"));
                 continue;
             }
@@ -193,6 +212,11 @@ impl Planner<'_> {
             format!("{magnitude} >= {most} || {programs} > {}", limits::PROGRAMS),
             "NO_VARIANT",
         );
+        if let IndexWidth::Mixed(ceilings) = &apply.plan.schedule.width {
+            for (symbol, ceiling) in ceilings.iter().enumerate() {
+                self.refuse(format!("r[{symbol}] > {ceiling}"), "NO_VARIANT");
+            }
+        }
         let spare = self.body.value(&apply.kernel.interface.padding_blocks);
         self.body.line(format!("plan->programs[{index}] = {programs} + {spare};"));
         for (word_index, Parameter { source, class }) in

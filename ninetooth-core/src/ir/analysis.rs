@@ -4,6 +4,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Block, Function, Op, Statement, StatementId, TileType, Value};
 use crate::element::Operator;
+use crate::symbolic::{Expr, Var};
 
 impl Function {
     pub fn ty(&self, value: Value) -> &TileType {
@@ -19,6 +20,40 @@ impl Function {
 
     pub fn statements_by_id(&self) -> FxHashMap<StatementId, &Statement> {
         self.statements().into_iter().map(|statement| (statement.id, statement)).collect()
+    }
+
+    /// For each value, the operation that has it as its only result.
+    pub fn definitions(&self) -> Vec<Option<&Op>> {
+        let mut definitions = vec![None; self.types.len()];
+        self.body.walk(&mut |statement| {
+            if let [result] = statement.results[..] {
+                definitions[result.0] = Some(&statement.op);
+            }
+        });
+        definitions
+    }
+
+    /// The matrix that a value, which `op` defines, is the transpose of.
+    pub fn transposed(&self, value: Value, op: &Op) -> Option<Value> {
+        let Op::Remap(source, coordinates) = op else { return None };
+        let ([rows, columns], [source_rows, source_columns]) =
+            (&self.ty(value).shape[..], &self.ty(*source).shape[..])
+        else {
+            return None;
+        };
+        let runs_along = |axis: usize, extent: &Expr| {
+            extent.is(1) || coordinates[1 - axis].as_var() == Some(Var::Element(axis))
+        };
+        let is_transpose = (rows, columns) == (source_columns, source_rows)
+            && runs_along(0, rows)
+            && runs_along(1, columns);
+        is_transpose.then_some(*source)
+    }
+
+    /// A new value, for a statement that is made without a builder.
+    pub fn declare(&mut self, ty: TileType) -> Value {
+        self.types.push(ty);
+        Value(self.types.len() - 1)
     }
 
     /// Whether any statement changes the tensor.
@@ -70,6 +105,13 @@ impl Block {
     pub fn has_dot(&self) -> bool {
         let mut found = false;
         self.walk(&mut |statement| found |= matches!(statement.op, Op::Dot { .. }));
+        found
+    }
+
+    /// Whether anything inside it stores, or is an atomic.
+    pub fn writes(&self) -> bool {
+        let mut found = false;
+        self.walk(&mut |statement| found |= statement.op.writes());
         found
     }
 

@@ -156,6 +156,10 @@ impl Builder {
         self.origins[value.0].depth >= self.scopes.len() - 1
     }
 
+    pub fn is_in_loop(&self) -> bool {
+        self.scopes.iter().any(|scope| scope.region == Region::Repeated)
+    }
+
     /// The symbolic coordinates of an element in a tile of this shape.
     pub fn element_indices(&self, shape: &[Expr]) -> Vec<Expr> {
         let index = |(axis, extent): (usize, &Expr)| match self.specialised || extent.is(1) {

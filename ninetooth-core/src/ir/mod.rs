@@ -8,6 +8,7 @@
 //! Extents are symbolic after tracing, and constant after `specialise`.
 
 mod analysis;
+mod bounds;
 mod builder;
 mod contiguity;
 mod fold;
@@ -16,14 +17,16 @@ mod program;
 mod rewrite;
 mod speculation;
 mod verify;
+mod width;
 
 use std::hash::{Hash, Hasher};
 
 pub use builder::{Builder, Region};
 pub use contiguity::Contiguity;
-pub use program::{IndexWidth, Program, Storage, evaluate};
-pub use rewrite::{Pass, inline, rewrite};
+pub use program::{Program, Storage, evaluate};
+pub use rewrite::{Pass, Refold, inline, rewrite};
 pub use verify::verify;
+pub use width::IndexWidth;
 
 use crate::Site;
 use crate::element::{DType, Operator};
@@ -312,6 +315,11 @@ pub fn named_values(expr: &Expr) -> Vec<Value> {
         }
     });
     values
+}
+
+/// Whether an index map differs between the elements of its tile, other than through the values that it names.
+pub fn names_element(expr: &Expr) -> bool {
+    expr.mentions(|var| matches!(var, Var::Element(_)))
 }
 
 /// The broadcast shape by NumPy's rules. Extents other than 1 are assumed to agree.

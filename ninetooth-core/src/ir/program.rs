@@ -3,9 +3,9 @@
 use std::fmt;
 
 use super::{Access, Function, Op, named_values};
+use crate::commas;
 use crate::element::DType;
-use crate::symbolic::{Expr, Var};
-use crate::{Result, commas, ensure};
+use crate::symbolic::Expr;
 
 /// One `apply`, for one set of facts and block sizes. Its tiles have constant extents, and
 /// `Var::Argument` stands for the values that `Facts::reduce` gives.
@@ -36,13 +36,6 @@ impl Storage {
         let sizes = self.shape.iter().map(|size| evaluate(size, arguments) as f64);
         sizes.product::<f64>() * self.dtype.size() as f64
     }
-}
-
-/// Whether index arithmetic is done in 32 or in 64 bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum IndexWidth {
-    Narrow,
-    Wide,
 }
 
 impl Program {
@@ -93,20 +86,6 @@ impl Program {
         maps.sort_unstable();
         maps.dedup();
         maps
-    }
-}
-
-impl IndexWidth {
-    /// The least magnitude that needs 64 bits. It leaves a margin below 2^31, because lowering
-    /// simplifies again and may move a constant as large as a tile between terms.
-    pub const NARROW: i64 = (1 << 31) - (1 << 20);
-
-    /// The least width in which none of these expressions overflows for these arguments.
-    pub fn needed(index_maps: &[Expr], arguments: &[i64]) -> Result<IndexWidth> {
-        let known = |var: Var| var.among(arguments);
-        let magnitude = index_maps.iter().map(|expr| expr.magnitude(&known)).max().unwrap_or(0);
-        ensure!(magnitude < 1 << 62, Shape, "the kernel's index arithmetic could overflow 64 bits");
-        Ok(if magnitude < Self::NARROW { IndexWidth::Narrow } else { IndexWidth::Wide })
     }
 }
 

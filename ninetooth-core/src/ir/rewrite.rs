@@ -22,6 +22,16 @@ pub trait Pass {
         None
     }
 
+    /// Whether the symbols of values get the bounds that their definitions imply.
+    fn tightens_bounds(&self) -> bool {
+        false
+    }
+
+    /// An earlier end for a `for`, from which on its iterations have no effect.
+    fn useful_end(&self, _counted_loop: &Op) -> Option<Expr> {
+        None
+    }
+
     /// The values of a `for`'s counter at which to split the loop. They must be increasing and
     /// within its bounds.
     fn cuts(&self, _counted_loop: &Op) -> Vec<Expr> {
@@ -40,6 +50,11 @@ pub trait Pass {
         None
     }
 }
+
+/// Changes nothing by itself. It puts a function that was edited in place back into normal form.
+pub struct Refold;
+
+impl Pass for Refold {}
 
 pub fn rewrite(function: &Function, pass: &dyn Pass) -> Function {
     let mut rewriter = Rewriter {
@@ -140,7 +155,10 @@ impl Rewriter<'_> {
             Op::Sort { axis, inputs } => Op::Sort { axis: *axis, inputs: self.values(inputs) },
             Op::For { counter, start, end, initial, body } => {
                 let start = self.expr(start, &[]);
-                let end = self.expr(end, &[]);
+                let mut end = self.expr(end, &[]);
+                if let Some(earlier) = self.pass.useful_end(&statement.op) {
+                    end = end.minimum(self.expr(&earlier, &[]));
+                }
                 let bounds =
                     [vec![start], self.exprs(&self.pass.cuts(&statement.op), &[]), vec![end]]
                         .concat();
@@ -295,6 +313,9 @@ impl Rewriter<'_> {
                 let upper = self.expr(&symbol.upper, &[]);
                 Some(match self.builder.as_constant(value) {
                     Some(bits) => (bits as i64).into(),
+                    None if self.pass.tightens_bounds() => {
+                        self.builder.tightest_symbol(value, lower, upper)
+                    }
                     None => Expr::symbol(Var::Value(value.0), lower, upper),
                 })
             }

@@ -17,10 +17,15 @@ struct Dealer {
 }
 
 impl Dealer {
-    fn new(tile: &Points, warps: usize) -> Dealer {
+    fn new(tile: &Points, row_axis: usize, warps: usize) -> Dealer {
         let usable = |axis| bits(tile.axis(axis) & !tile.repeats()).collect();
         let thread_bits = LANE_BITS + warps.ilog2() as usize;
-        Dealer { rows: usable(0), columns: usable(1), threads: Vec::new(), thread_bits }
+        Dealer {
+            rows: usable(row_axis),
+            columns: usable(1 - row_axis),
+            threads: Vec::new(),
+            thread_bits,
+        }
     }
 
     /// Gives the highest bits to warps, each time from the axis along which a warp's part is longer.
@@ -40,15 +45,16 @@ impl Dealer {
 }
 
 impl Layout {
-    /// The layout of an accumulator on tensor cores. With `whole_rows`, warps divide the columns only once
-    /// the rows run out.
+    /// The layout of an accumulator on tensor cores, whose rows run along `row_axis`. With `whole_rows`, warps
+    /// divide the columns only once the rows run out.
     pub fn of_mma_accumulator(
         tile: Points,
+        row_axis: usize,
         kind: MmaKind,
         warps: usize,
         whole_rows: bool,
     ) -> Layout {
-        let mut dealer = Dealer::new(&tile, warps);
+        let mut dealer = Dealer::new(&tile, row_axis, warps);
         // Of a 16x8 fragment, a thread holds two neighbouring columns in each of two rows that are 8 apart.
         dealer.threads.extend(dealer.columns.drain(..3).skip(1));
         dealer.threads.extend(dealer.rows.drain(..4).take(3));
@@ -62,7 +68,7 @@ impl Layout {
 
     /// The layout of an accumulator without tensor cores. Each thread holds runs of `run` columns.
     pub fn of_fma_accumulator(tile: Points, run: usize, warps: usize) -> Layout {
-        let mut dealer = Dealer::new(&tile, warps);
+        let mut dealer = Dealer::new(&tile, 0, warps);
         let Dealer { rows, columns, threads, thread_bits } = &mut dealer;
         let spare = (rows.len() + columns.len()).saturating_sub(*thread_bits);
         let run_bits = (run.ilog2() as usize).min(spare).min(columns.len());
@@ -74,11 +80,11 @@ impl Layout {
         dealer.deal_to_warps(tile, [0, run_bits], false)
     }
 
-    /// For the layout of an accumulator, that of its left (0) or right (1) operand on tensor cores, whose
-    /// elements have `size` bytes.
+    /// For the layout of an accumulator, that of the operand on tensor cores which shares the axis `side` with
+    /// it. The operand's elements have `size` bytes.
     pub fn of_mma_operand(&self, side: usize, operand: Points, size: usize) -> Layout {
         let along = |axis: usize, coordinate: usize| (coordinate as u64) << operand.shift(axis);
-        let lanes = [4, 8].map(|bytes| along(1 - side, bytes / size)).into_iter();
+        let lanes = [1, 2].map(|words| along(1 - side, words * (4 / size).max(1))).into_iter();
         let warps = self.spread.threads.columns()[LANE_BITS..].iter();
         let outer = [1, 2, 4].into_iter().chain(warps.map(|&bit| self.tile.coordinate(bit, side)));
         let threads = lanes.chain(outer.map(|coordinate| along(side, coordinate))).collect();

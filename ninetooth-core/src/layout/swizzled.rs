@@ -2,7 +2,7 @@
 //!
 //! The matrix is cut along its contiguous axis into panels at most 128 bytes wide, which follow one
 //! another. Within a panel, the 16-byte pieces of each row are permuted by the row's number, so that
-//! one piece from each of eight rows covers all the banks.
+//! one piece from each of eight rows covers all the banks. A tile of one dimension is a matrix of one row.
 
 use super::{LinearMap, Points, bits};
 
@@ -26,12 +26,12 @@ pub struct SwizzledLayout {
 impl SwizzledLayout {
     pub fn new(tile: Points, inner: usize, size: usize) -> SwizzledLayout {
         let length = tile.extents()[inner];
-        let rows = tile.extents()[1 - inner];
+        let rows = tile.extents().get(1 - inner).copied().unwrap_or(1);
         let row_bytes = (size << length.trailing_zeros()).min(128);
         let panel_bytes = rows.next_power_of_two() * row_bytes;
         let offset = |bit: u64| {
             let along = tile.coordinate(bit, inner) * size;
-            let row = tile.coordinate(bit, 1 - inner);
+            let row = if rows > 1 { tile.coordinate(bit, 1 - inner) } else { 0 };
             let plain = along / row_bytes * panel_bytes + row * row_bytes + along % row_bytes;
             (plain ^ (plain >> 3 & (row_bytes - 1) & 0x70)) as u64
         };
@@ -55,6 +55,6 @@ impl SwizzledLayout {
     }
 
     pub fn rows(&self) -> usize {
-        self.tile.extents()[1 - self.inner]
+        self.tile.extents().get(1 - self.inner).copied().unwrap_or(1)
     }
 }

@@ -6,13 +6,13 @@ use crate::element::Operator;
 use crate::ir::{Access, Builder, Op, Pass, TileType, Value, named_values};
 use crate::symbolic::{Expr, Var};
 
-pub struct Absorb {
+pub struct Absorb<'a> {
     /// For each tensor, whether the program writes it. A load of any other tensor may be repeated
     /// anywhere.
-    pub written: Vec<bool>,
+    pub written: &'a [bool],
 }
 
-impl Pass for Absorb {
+impl Pass for Absorb<'_> {
     fn expand(&self, builder: &mut Builder, op: &Op, shape: &[Expr]) -> Option<Vec<Value>> {
         let (source, access) = match op {
             Op::Map(Operator::Select, operands) if builder.as_constant(operands[2]) == Some(0) => {
@@ -41,7 +41,7 @@ impl Pass for Absorb {
     }
 }
 
-impl Absorb {
+impl Absorb<'_> {
     fn repeatable_load(&self, builder: &Builder, value: Value) -> Option<Access> {
         let access = builder.definition(value)?.access()?;
         (!self.written[access.tensor]).then(|| access.clone())
@@ -62,7 +62,7 @@ fn is_transpose(builder: &Builder, source: Value, coordinates: &[Expr], shape: &
 }
 
 /// Expressions that are all at least 0 exactly where a `bool` tile is true.
-pub fn as_guards(builder: &mut Builder, condition: Value) -> Option<Vec<Expr>> {
+fn as_guards(builder: &mut Builder, condition: Value) -> Option<Vec<Expr>> {
     Some(match builder.definition(condition)?.clone() {
         Op::Constant(bits) => vec![(bits as i64 - 1).into()],
         Op::Test(test) => vec![test],

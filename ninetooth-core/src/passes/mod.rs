@@ -5,22 +5,31 @@
 
 mod absorb;
 mod accumulate;
+mod carried_masks;
+mod empty_programs;
 mod formula;
 mod idioms;
+mod idle_iterations;
 mod interior;
 mod maths;
 mod networks;
+mod order;
 mod peel;
 mod promote;
+mod split_k;
+mod unobserved;
 
 use std::borrow::Cow;
+
+pub use split_k::{split_k, splittable};
 
 use crate::Target;
 use crate::element::DType;
 use crate::ir::{Op, Program, Statement, rewrite};
+use crate::target::Feature;
 
 pub fn legalise(program: &Program, target: Target) -> Program {
-    let function = rewrite(&simplify_dots(program).function, &peel::Peel);
+    let function = rewrite(&simplify_dots(program, target).function, &peel::Peel);
     let function = rewrite(&function, &networks::Networks { target });
     let function = rewrite(&function, &idioms::Idioms);
     let function = rewrite(&function, &promote::Promote { target });
@@ -28,22 +37,30 @@ pub fn legalise(program: &Program, target: Target) -> Program {
     Program { function, grid: program.grid.clone(), tensors: program.tensors.clone() }
 }
 
-/// Makes each `dot` take its operands straight from loads, and accumulate in place, where it can.
-fn simplify_dots(program: &Program) -> Cow<'_, Program> {
+/// Makes each `dot` take its operands straight from loads, and accumulate in place, where it can. Takes the
+/// handling of edges out of the loops around it, and lets a program that has nothing to store end at once.
+fn simplify_dots(program: &Program, target: Target) -> Cow<'_, Program> {
     let Program { function, grid, tensors } = program;
     if !function.has_dot() {
         return Cow::Borrowed(program);
     }
-    let written = (0..tensors.len()).map(|tensor| function.writes(tensor)).collect();
-    let mut function = rewrite(function, &absorb::Absorb { written });
+    let written: Vec<_> = (0..tensors.len()).map(|tensor| function.writes(tensor)).collect();
+    let function = idle_iterations::remove(function);
+    let mut function = rewrite(&function, &absorb::Absorb { written: &written });
     accumulate::accumulate(&mut function);
+    carried_masks::move_out_of_loops(&mut function);
+    empty_programs::skip(&mut function, &written);
+    if matches!(target, Target::Gpu(arch) if arch.has(Feature::Tma)) {
+        unobserved::unmask(&mut function, tensors, &written);
+    }
+    order::issue_dots_early(&mut function, &written);
     let function = rewrite(&function, &interior::Interior);
     Cow::Owned(Program { function, grid: grid.clone(), tensors: tensors.clone() })
 }
 
 /// The part of legalising that decides how a program's `dot`s run on a GPU, which is all that ranking can afford.
 pub fn legalise_dots(program: &Program, target: Target) -> Cow<'_, Program> {
-    let mut program = simplify_dots(program);
+    let mut program = simplify_dots(program, target);
     let promote = promote::Promote { target };
     let function = &program.function;
     let has_fp8_operands = |statement: &Statement| match statement.op {

@@ -1,7 +1,8 @@
 //! Moves all arithmetic to 32 and 64 bits, and splits conversions into steps that devices have.
 //!
 //! Afterwards a narrower type is only moved, selected, bit-cast, or converted: an integer to or from
-//! another integer, and a float to or from `f32`. Every conversion still rounds just once.
+//! another integer, and a float to or from `f32`. Every conversion still rounds just once. The one exception
+//! is that a GPU adds, subtracts and multiplies 16-bit floats in pairs, which gives the same results.
 
 use super::formula::{Formula, build};
 use crate::Target;
@@ -21,6 +22,11 @@ impl Pass for Promote {
             return self.dot(builder, operands, reduced_precision, shape);
         }
         let Op::Map(operator, operands) = op else { return None };
+        if let Operator::Convert(to) = *operator
+            && let Some(converted) = self.small_integer_to_float(builder, operands[0], to)
+        {
+            return Some(converted);
+        }
         build(builder, operands, |operands| {
             let first = operands[0];
             let dtype = operands[0].dtype();
@@ -28,6 +34,9 @@ impl Pass for Promote {
                 Operator::Convert(to) => Some(self.convert(first, to)),
                 Operator::Equal if dtype == Bool => Some(!(first ^ operands[1])),
                 Operator::Select | Operator::Bitcast(_) => None,
+                Operator::Add | Operator::Sub | Operator::Mul if self.computes_in_pairs(dtype) => {
+                    None
+                }
                 _ if dtype == dtype.promoted() => None,
                 operator => {
                     let mut wide: Vec<_> =
@@ -46,6 +55,44 @@ impl Pass for Promote {
 impl Promote {
     fn has_fp8(&self) -> bool {
         matches!(self.target, Target::Gpu(arch) if arch.has(Feature::Fp8Conversion))
+    }
+
+    fn computes_in_pairs(&self, dtype: DType) -> bool {
+        let Target::Gpu(arch) = self.target else { return false };
+        dtype == F16 || dtype == BF16 && arch.has(Feature::Bf16Arithmetic)
+    }
+
+    /// Converts an integer of 8 or 16 bits by putting it into the fraction of a power of two, and subtracting that.
+    /// A GPU does so four times as fast as it converts.
+    fn small_integer_to_float(
+        &self,
+        builder: &mut Builder,
+        value: Value,
+        to: DType,
+    ) -> Option<Vec<Value>> {
+        let from = builder.dtype(value);
+        if self.target == Target::Cpu
+            || !from.is_integer()
+            || from.size() > 2
+            || !to.is_float()
+            || to == F64
+        {
+            return None;
+        }
+        let [least, greatest] = builder.bounds(value).numbers()?;
+        // Flipping the sign bit adds this.
+        let bias = if least < 0 { 1 << (from.bits() - 1) } else { 0 };
+        let (float, word, fraction_bits) = match to {
+            F16 if greatest + bias < 1 << 10 => (F16, U16, 10),
+            BF16 if greatest + bias < 1 << 7 && self.computes_in_pairs(BF16) => (BF16, U16, 7),
+            _ => (F32, U32, 23),
+        };
+        let power = 2f64.powi(fraction_bits);
+        build(builder, &[value], |x| {
+            let bits = x[0].bitcast(if from.size() == 1 { U8 } else { U16 }).to(U32);
+            let placed = (bits ^ (float.encode(power) as i64 | bias)).to(word).bitcast(float);
+            Some(self.convert(placed - (power + bias as f64), to))
+        })
     }
 
     pub fn multiplies_fp8(&self) -> bool {

@@ -3,19 +3,23 @@
 //! Folding does the rest: tests that now always hold are removed, a loop that now runs once is
 //! inlined, and the loads that it repeated are merged.
 
+mod broadcasts;
 mod facts;
 mod general;
 
 pub use facts::{Binding, Fact, Facts};
 pub use general::Common;
 
-use crate::ir::{Pass, Program, Storage, rewrite};
+use crate::element::Operator;
+use crate::ir::{Builder, Op, Pass, Program, Storage, Value, rewrite};
 use crate::symbolic::{Expr, Symbol, Var};
 use crate::trace::Trace;
 
 /// One program for each `apply`.
 pub fn specialise(trace: &Trace, facts: &Facts, tunables: &[i64]) -> Vec<Program> {
-    let pass = Specialise { arguments: facts.substitutions(trace), tunables };
+    let mut arguments = facts.substitutions(trace);
+    let has_clamps = broadcasts::equate_sizes(trace, &mut arguments);
+    let pass = Specialise { arguments, tunables };
     let substitute_all = |exprs: &[Expr]| exprs.iter().map(|expr| pass.substitute(expr)).collect();
     let tensors =
         trace.signature.tensors.iter().zip(&facts.alignments).map(|(info, &alignment)| Storage {
@@ -26,10 +30,12 @@ pub fn specialise(trace: &Trace, facts: &Facts, tunables: &[i64]) -> Vec<Program
             is_scratch: info.parameter.is_none(),
         });
     let tensors: Vec<_> = tensors.collect();
-    let program = |apply: &crate::trace::TracedApply| Program {
-        grid: substitute_all(&apply.grid),
-        function: rewrite(&apply.function, &pass),
-        tensors: tensors.clone(),
+    let program = |apply: &crate::trace::TracedApply| {
+        let mut function = rewrite(&apply.function, &pass);
+        if has_clamps {
+            broadcasts::drop_clamps(&mut function.body);
+        }
+        Program { grid: substitute_all(&apply.grid), function, tensors: tensors.clone() }
     };
     trace.applies.iter().map(program).collect()
 }
@@ -59,6 +65,21 @@ impl Specialise<'_> {
 impl Pass for Specialise<'_> {
     fn extent(&self, extent: &Expr) -> Expr {
         size_class(self.substitute(extent).range().high).into()
+    }
+
+    fn tightens_bounds(&self) -> bool {
+        true
+    }
+
+    /// Drops a clamp that the bounds of a scalar make needless.
+    fn expand(&self, builder: &mut Builder, op: &Op, shape: &[Expr]) -> Option<Vec<Value>> {
+        let Op::Map(operator @ (Operator::Min | Operator::Max), operands) = op else { return None };
+        if !shape.is_empty() || !builder.dtype(operands[0]).is_integer() {
+            return None;
+        }
+        let bounds = [0, 1].map(|side| builder.bounds(operands[side]));
+        let lesser = (0..2).find(|&side| bounds[side].are_at_most(&bounds[1 - side]))?;
+        Some(vec![operands[if *operator == Operator::Min { lesser } else { 1 - lesser }]])
     }
 
     fn symbol(&self, symbol: &Symbol) -> Option<Expr> {

@@ -93,6 +93,11 @@ impl Expr {
         magnitude
     }
 
+    /// A bound on the partial sums of its own terms, whatever values its symbols take.
+    pub fn outer_magnitude(&self) -> i64 {
+        self.fold_ranges(&mut |atom| atom.0.range).1
+    }
+
     fn measure(&self, known: &impl Fn(Var) -> Option<i64>, magnitude: &mut i64) -> Interval {
         let (range, max_abs) = self.fold_ranges(&mut |atom| match atom.node() {
             Node::Symbol(symbol) => known(symbol.var).map(Interval::point).unwrap_or_else(|| {

@@ -49,6 +49,15 @@ impl Expr {
         self.extreme(Binary::Max, other.into())
     }
 
+    /// The expressions that it is the minimum of, or else itself.
+    pub fn minimands(&self) -> Vec<Expr> {
+        match self.atoms().next().filter(|&atom| Expr::from(atom.clone()) == *self).map(Atom::node)
+        {
+            Some(Node::Binary(Binary::Min, a, b)) => [a.minimands(), b.minimands()].concat(),
+            _ => vec![self.clone()],
+        }
+    }
+
     /// Limits it to `low..=high`. `low` wins if they cross.
     pub fn bounded(&self, low: impl Into<Expr>, high: impl Into<Expr>) -> Expr {
         self.minimum(high).maximum(low)

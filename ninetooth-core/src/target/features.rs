@@ -16,6 +16,12 @@ pub enum Feature {
     /// `cvt` to and from pairs of fp8.
     Fp8Conversion,
     Bf16AtomicAdd,
+    /// `add`, `sub` and `mul` of `bf16`, alone and in pairs.
+    Bf16Arithmetic,
+    /// `red` on vectors of floats.
+    VectorReduction,
+    /// `mma.sync` on `f64` with 16 rows. Earlier targets have it with 8.
+    TallF64Mma,
     /// `mbarrier.try_wait`, which suspends the thread instead of spinning.
     MbarrierTryWait,
     /// `griddepcontrol`: a launch may begin while the one before it ends.
@@ -63,8 +69,16 @@ use Feature::*;
 pub(super) const VOLTA: Features = Features(0);
 pub(super) const AMPERE: Features = VOLTA.and(&[AsyncCopy, MmaSync, PackedConversion, NanMinMax]);
 pub(super) const ADA: Features = AMPERE.and(&[Fp8MmaSync]);
-pub(super) const SM_90: Features =
-    AMPERE.and(&[Fp8Conversion, Bf16AtomicAdd, MbarrierTryWait, DependentLaunch, InlineWarpSync]);
+pub(super) const SM_90: Features = AMPERE.and(&[
+    Fp8Conversion,
+    Bf16AtomicAdd,
+    Bf16Arithmetic,
+    VectorReduction,
+    TallF64Mma,
+    MbarrierTryWait,
+    DependentLaunch,
+    InlineWarpSync,
+]);
 pub(super) const HOPPER: Features = SM_90.and(&[Tma, Multicast, Stmatrix, Wgmma, SetMaxNReg]);
 /// ptxas advises against multicast in code that may run on other GPUs than those of the data centre.
 pub(super) const BLACKWELL: Features = SM_90.and(&[Fp8MmaSync, Tma, TmaToBlock, Stmatrix]);

@@ -59,7 +59,7 @@ const INSTRUCTIONS: [MmaInstruction; 3] = [
     MmaInstruction {
         kind: MmaKind::MmaSync,
         feature: Feature::MmaSync,
-        operands: &[F16, BF16, F32, I8],
+        operands: &[F16, BF16, F32, F64, I8],
         rows: 16,
         columns: 8,
         warps: 1,

@@ -85,20 +85,22 @@ impl Arch {
 
     /// The target without what a driver for this version of CUDA, such as 12040, cannot compile.
     pub fn for_driver(self, version: u32) -> Arch {
-        let has_ptx_8_4 = version >= 12040;
+        let too_new = [(12040, Feature::Fp8MmaSync), (12010, Feature::VectorReduction)];
+        let missing = too_new.into_iter().filter(|&(first_version, _)| version < first_version);
         Arch {
-            features: if has_ptx_8_4 {
-                self.features
-            } else {
-                self.features.without(Feature::Fp8MmaSync)
-            },
+            features: missing
+                .fold(self.features, |features, (_, feature)| features.without(feature)),
             ..self
         }
     }
 
-    /// The PTX version of a module. On sm_89, only one that uses fp8 asks for a newer driver.
-    pub fn ptx_version(self, uses_fp8: bool) -> &'static str {
-        if uses_fp8 && self.capability == 89 { "8.4" } else { self.ptx_version }
+    /// The PTX version of a module. Only one that needs to asks for a newer driver than its target does.
+    pub fn ptx_version(self, uses_fp8: bool, reduces_vectors: bool) -> &'static str {
+        match self.capability {
+            89 if uses_fp8 => "8.4",
+            90 if reduces_vectors => "8.1",
+            _ => self.ptx_version,
+        }
     }
 
     /// Its name in the keys of tuned configs. Those that users stored for a B200 have "sm_100".
@@ -188,6 +190,6 @@ mod tests {
         let ada = Arch::best_for(89).unwrap();
         assert!(ada.for_driver(12040).has(Feature::Fp8MmaSync));
         assert!(!ada.for_driver(12030).has(Feature::Fp8MmaSync));
-        assert_eq!([false, true].map(|uses_fp8| ada.ptx_version(uses_fp8)), ["7.8", "8.4"]);
+        assert_eq!([false, true].map(|uses_fp8| ada.ptx_version(uses_fp8, false)), ["7.8", "8.4"]);
     }
 }

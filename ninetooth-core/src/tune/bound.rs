@@ -1,9 +1,10 @@
 //! The least time that a program's bytes and operations allow.
 
-use super::Machine;
-use super::runs::for_each_run;
+use super::runs::Runs;
+use super::{Machine, Sample};
 use crate::element::DType;
 use crate::ir::{Op, Program};
+use crate::symbolic::Var;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bound {
@@ -17,7 +18,7 @@ pub struct Bound {
 }
 
 impl Bound {
-    /// Trip counts that only the device knows are guessed, as they are for ranking.
+    /// Trip counts that only the device knows are guessed.
     pub fn of(program: &Program, arguments: &[i64], machine: &Machine) -> Bound {
         let function = &program.function;
         let card = &machine.card;
@@ -26,11 +27,10 @@ impl Bound {
         // For each tensor, the bytes that are read and those that are written.
         let mut moved = vec![[0.0; 2]; program.tensors.len()];
         let programs = program.count(arguments) as f64;
-        for_each_run(
-            &function.body,
-            &|var| var.among(arguments),
-            programs,
+        let known = |var: Var| var.among(arguments);
+        Runs::new(function, &program.grid, &known, &Sample::default()).for_each(
             &mut |statement, runs| {
+                let runs = runs * programs;
                 let Some(tile) = function.domain(statement) else { return };
                 if let Some(access) = statement.op.access() {
                     moved[access.tensor][usize::from(statement.op.writes())] +=

@@ -5,7 +5,8 @@
 //! GPUs bring their own multiprocessors, bandwidth and clock.
 
 use super::Machine;
-use super::runs::{for_each_run, inner_runs};
+use super::Sample;
+use super::runs::Runs;
 use crate::Target;
 use crate::gpu::plan::registers::{self, Pressure, REGISTER_FILE};
 use crate::ir::{Access, Op, Program, Statement, TileType};
@@ -63,14 +64,15 @@ struct Reduction {
 }
 
 impl Model {
-    pub fn of(program: &Program, arguments: &[i64]) -> Model {
+    pub fn of(program: &Program, arguments: &[i64], sample: &Sample) -> Model {
         let function = &program.function;
         let programs = program.count(arguments) as f64;
         let mut model = Model { programs, pressure: Pressure::of(function), ..Model::default() };
         let mut moved = vec![0.0; program.tensors.len()];
         let mut blocks = vec![(&function.body, 1.0)];
         let known = |var: Var| var.among(arguments);
-        for_each_run(&function.body, &known, 1.0, &mut |statement, runs| {
+        let counts = Runs::new(function, &program.grid, &known, sample);
+        counts.for_each(&mut |statement, runs| {
             let bytes = model.count(program, arguments, statement, runs);
             statement.op.access().into_iter().for_each(|access| moved[access.tensor] += bytes);
         });
@@ -79,10 +81,7 @@ impl Model {
                 block.statements.iter().any(|statement| matches!(statement.op, Op::Load(_)));
             model.fetches += if loads { runs } else { 0.0 };
             blocks.extend(
-                block
-                    .statements
-                    .iter()
-                    .flat_map(|statement| inner_runs(&statement.op, &known, runs)),
+                block.statements.iter().flat_map(|statement| counts.inner(statement, runs)),
             );
         }
         for (storage, moved) in program.tensors.iter().zip(moved) {

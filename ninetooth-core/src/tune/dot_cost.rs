@@ -8,14 +8,15 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::runs::for_each_run;
-use super::{Constants, Machine};
+use super::runs::Runs;
+use super::{Constants, Machine, Sample};
 use crate::Result;
 use crate::config::LaunchSettings;
 use crate::gpu::plan::registers::{self, REGISTER_FILE};
 use crate::gpu::plan::smem::{self, SharedMemoryEstimate};
 use crate::gpu::plan::{Dot, Dots, OperandSource, Outline, Overlap, PipelinedLoad, Schedule};
 use crate::ir::{Op, Statement, StatementId, evaluate};
+use crate::symbolic::Var;
 use crate::target::{MmaKind, WARP, WARPGROUP};
 
 /// The clock that an H100 sustains under load.
@@ -61,14 +62,12 @@ struct DotCost {
 }
 
 impl Counts {
-    fn of(schedule: &Schedule, arguments: &[i64]) -> Counts {
+    fn of(schedule: &Schedule, arguments: &[i64], sample: &Sample) -> Counts {
         let program = &schedule.program;
         let mut counts = Counts { fills: vec![0.0; schedule.pipelines.len()], ..Counts::default() };
         let mut is_touched = vec![false; program.tensors.len()];
-        for_each_run(
-            &program.function.body,
-            &|var| var.among(arguments),
-            1.0,
+        let known = |var: Var| var.among(arguments);
+        Runs::new(&program.function, &program.grid, &known, sample).for_each(
             &mut |statement, runs| {
                 statement
                     .op
@@ -118,8 +117,9 @@ impl<'a> Model<'a> {
         constants: &'a Constants,
         machine: &'a Machine,
         arguments: &'a [i64],
+        sample: &Sample,
     ) -> Model<'a> {
-        let counts = Counts::of(&schedule, arguments);
+        let counts = Counts::of(&schedule, arguments, sample);
         Model { schedule, constants, machine, arguments, counts, by_warps: FxHashMap::default() }
     }
 
@@ -231,7 +231,7 @@ impl<'a> Model<'a> {
     fn load_cycles(&self, outline: &Outline) -> f64 {
         let mut cycles = 0.0;
         for (pipeline, fills) in self.schedule.pipelines.iter().zip(&self.counts.fills) {
-            for load in &pipeline.loads {
+            for load in pipeline.fetched() {
                 let ty = self.schedule.program.function.ty(load.value);
                 let bytes = (ty.elements() * ty.dtype.size()) as f64;
                 let short_rows =
@@ -246,6 +246,9 @@ impl<'a> Model<'a> {
 
     fn load_rate(&self, load: &PipelinedLoad, outline: &Outline) -> f64 {
         let Ok(tma) = &load.tma else {
+            if load.has_tma() {
+                return self.constants.tma_rate;
+            }
             return self.constants.cp_async_rate * load.vector_bytes as f64 / 16.0;
         };
         let pitch = &tma.dimensions[1].stride;
@@ -266,7 +269,7 @@ impl<'a> Model<'a> {
 
     fn dot_cost(&self, dots: &Dots, warps: usize) -> DotCost {
         let mut total = DotCost {
-            registers: registers::needed_with_dots(&self.schedule, dots),
+            registers: registers::needed_with_dots(&self.schedule, dots, warps),
             ..DotCost::default()
         };
         for dot in dots.iter() {

@@ -8,12 +8,14 @@ mod dot_cost;
 mod inequalities;
 mod rank;
 mod runs;
+mod sample;
 mod search;
 mod sketch;
 
 pub use bound::Bound;
 pub use constants::Constants;
 pub use rank::{Predictor, Ranked, shortlist, siblings};
+pub use sample::{Sample, Table};
 pub use search::Census;
 
 use crate::config::{self, Config, ConfigValues, Setting};
@@ -55,6 +57,9 @@ impl Machine {
 /// The probe runs this many warps, so its result also bounds each thread's share of a tile.
 pub const PROBE_WARPS: i64 = 8;
 
+/// The most programs for each multiprocessor that split-K may make.
+const MOST_SPLIT_WAVES: i64 = 8;
+
 /// The configs of one kernel for one launch.
 pub struct Space<'a> {
     trace: &'a Trace,
@@ -63,6 +68,8 @@ pub struct Space<'a> {
     settings: Vec<Setting>,
     /// The values of each tunable, and then of each of `settings`.
     domains: Vec<Vec<i64>>,
+    /// The values of `splits` that the sketch may propose. The search does not list them: its domain has only one.
+    splits: Vec<i64>,
     inequalities: Vec<Inequality>,
     /// The number of elements of each tile.
     tiles: Vec<Expr>,
@@ -87,6 +94,7 @@ impl<'a> Space<'a> {
             machine,
             settings,
             domains,
+            splits: Vec::new(),
             inequalities: Vec::new(),
             tiles: Vec::new(),
         };
@@ -112,6 +120,15 @@ impl<'a> Space<'a> {
                 out_of_bounds = Some(error!(Config, "`{name}` is {value}, and must be {rule}"));
             }
         }
+        // One who pins all else gets just that code.
+        let is_free = |name: &&&str| pinned.get(name).is_none();
+        if space.settings.last() == Some(&Setting::Splits)
+            && let Some(domain) = space.domains.last_mut()
+        {
+            let others = domain.split_off(1);
+            space.splits =
+                if names.iter().filter(is_free).count() > 1 { others } else { Vec::new() };
+        }
         match out_of_bounds {
             // Too large a tile is the better reason, where both apply.
             Some(error) => Err(space.search().err().unwrap_or(error)),
@@ -119,11 +136,34 @@ impl<'a> Space<'a> {
         }
     }
 
+    /// The same space, less the splits that are not pinned.
+    #[must_use]
+    pub fn unsplit(self) -> Self {
+        Space { splits: Vec::new(), ..self }
+    }
+
     /// Whether a config, perhaps tuned for other sizes, is in this space.
     pub fn contains(&self, config: &ConfigValues) -> bool {
-        let values = config.to_list(&self.settings);
+        let mut values = config.to_list(&self.settings);
+        if self.allows_splits(&config.tunables, config.settings.splits as i64) {
+            values.pop();
+        }
         values.iter().zip(&self.domains).all(|(value, domain)| domain.contains(value))
             && self.violated(&values, 0).is_none()
+    }
+
+    /// Split-K is for launches of a few waves, and so its partial sums stay small.
+    fn allows_splits(&self, tunables: &[i64], splits: i64) -> bool {
+        let mut with_dots = self.trace.applies.iter().filter(|apply| apply.function.has_dot());
+        self.splits.contains(&splits)
+            && with_dots.all(|apply| {
+                let programs = apply
+                    .grid
+                    .iter()
+                    .map(|extent| self.value(extent, tunables))
+                    .fold(splits, i64::saturating_mul);
+                programs <= MOST_SPLIT_WAVES * self.machine.processors as i64
+            })
     }
 
     /// The first inequality that fails, whatever the values after `chosen` are. Those that name nothing

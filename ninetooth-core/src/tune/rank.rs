@@ -1,23 +1,26 @@
 //! Orders the configs of a space by the cost models, and picks those that are worth a race.
 
 use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 use rustc_hash::FxHashSet;
 
-use super::{Constants, Machine, Space, cost, dot_cost, search};
+use super::{Constants, Machine, Sample, Space, cost, dot_cost, search};
 use crate::config::{ConfigValues, LaunchSettings};
 use crate::gpu::plan::{Outline, Schedule};
 use crate::ir::{IndexWidth, Program};
 use crate::passes::legalise_dots;
-use crate::specialise::specialise;
-use crate::{Arch, Hash, Result, Target, error};
+use crate::{Arch, Hash, Result, Target, compile, error};
 
 /// Configs whose largest tile is smaller than this are tried only if there are no others.
 const MIN_TILE: i64 = 16;
 
 /// A GEMM has thousands of configs. Those expected to take this many times the best are left out.
 const HOPELESS: f64 = 3.0;
+
+/// Split-K ranks first only if it is expected to be this many times faster: the model is not fitted to it.
+const SPLIT_MARGIN: f64 = 1.25;
 
 /// A config, and the cost model's guess at its time in microseconds.
 pub struct Ranked {
@@ -30,14 +33,22 @@ impl Space<'_> {
     /// The configs that satisfy every inequality, the cost model's favourite first. Those that
     /// would give the same code count once.
     pub fn ranked(&self) -> Result<Vec<Ranked>> {
+        self.ranked_on(&Sample::default())
+    }
+
+    /// The same, with the trip counts that a sample of the launch's inputs gives.
+    pub fn ranked_on(&self, sample: &Sample) -> Result<Vec<Ranked>> {
         let mut ranked = Vec::new();
         let mut seen = FxHashSet::default();
         let mut refusal = None;
-        for alike in self.candidates()?.chunk_by(|a, b| a.tunables == b.tunables) {
-            let programs = specialise(self.trace, &self.binding.facts, &alike[0].tunables);
+        for alike in self
+            .candidates(sample)?
+            .chunk_by(|a, b| a.tunables == b.tunables && a.settings.splits == b.settings.splits)
+        {
+            let programs = compile::programs(self.trace, &self.binding.facts, &alike[0]);
             if seen.insert(Hash::of(&programs.iter().map(ToString::to_string).collect::<Vec<_>>()))
             {
-                for outcome in self.rank_alike(&programs, alike) {
+                for outcome in self.rank_alike(&programs, alike, sample) {
                     outcome
                         .map_or_else(|error| refusal = Some(error), |config| ranked.push(config));
                 }
@@ -62,7 +73,7 @@ impl Space<'_> {
     }
 
     /// The configs that are worth specialising, in order.
-    fn candidates(&self) -> Result<Vec<ConfigValues>> {
+    fn candidates(&self, sample: &Sample) -> Result<Vec<ConfigValues>> {
         let mut configs = self.search()?;
         let is_small = |config: &ConfigValues| {
             self.tiles.iter().all(|tile| self.value(tile, &config.tunables) < MIN_TILE)
@@ -71,38 +82,43 @@ impl Space<'_> {
             configs.retain(|config| !is_small(config));
         }
         if self.trace.has_dot() {
-            self.keep_promising(&mut configs);
+            self.keep_promising(&mut configs, sample);
         }
         Ok(configs)
     }
 
     /// The cost of each config with one choice of block sizes, or why it does not fit.
-    fn rank_alike(&self, programs: &[Program], configs: &[ConfigValues]) -> Vec<Result<Ranked>> {
+    fn rank_alike(
+        &self,
+        programs: &[Program],
+        configs: &[ConfigValues],
+        sample: &Sample,
+    ) -> Vec<Result<Ranked>> {
         let arguments = self.binding.facts.reduce(&self.binding.values);
         let machine = &self.machine;
         let legalised: Vec<_> =
-            programs.iter().map(|program| legalise_dots(program, machine.target)).collect();
+            programs.iter().map(|program| self.legalised(program, &arguments)).collect();
         // Rounding each extent up to its class may not blow a tile up.
-        if legalised
-            .iter()
-            .any(|program| program.function.largest_tile() as f64 > 4.0 * machine.max_tile as f64)
-        {
+        if legalised.iter().any(|(program, _)| {
+            program.function.largest_tile() as f64 > 4.0 * machine.max_tile as f64
+        }) {
             return Vec::new();
         }
         let mut dot_models = Vec::new();
         let mut other_models = Vec::new();
-        for (program, specialised) in legalised.into_iter().zip(programs) {
+        for (program, width) in legalised {
             match self.gpu_with_dots(&program) {
                 Some(arch) => {
-                    let schedule = schedule(program, specialised, &arguments, arch);
+                    let schedule = Rc::new(Schedule::new(program.into_owned(), arch, width));
                     dot_models.push(dot_cost::Model::new(
                         schedule,
                         &Constants::FITTED,
                         machine,
                         &arguments,
+                        sample,
                     ));
                 }
-                None => other_models.push(cost::Model::of(&program, &arguments)),
+                None => other_models.push(cost::Model::of(&program, &arguments, sample)),
             }
         }
         let mut seen = FxHashSet::default();
@@ -116,10 +132,30 @@ impl Space<'_> {
                 dot_models.iter().zip(&outlines).map(|(model, outline)| model.time(outline));
             let others = other_models.iter().map(|model| Ok(model.time(machine, warps)));
             let fills_vectors = other_models.iter().all(|model| model.fills_vectors(warps));
-            let cost = with_dots.chain(others).sum::<Result<_>>();
+            let margin = if programs.len() > self.trace.applies.len() { SPLIT_MARGIN } else { 1.0 };
+            let cost = with_dots.chain(others).sum::<Result<f64>>().map(|cost| cost * margin);
             Some(cost.map(|cost| Ranked { config: config.clone(), cost, fills_vectors }))
         };
         configs.iter().filter_map(rank).collect()
+    }
+
+    /// As far as ranking legalises a program, and the width of its indices. That matters only to `dot`s on a GPU.
+    fn legalised<'p>(
+        &self,
+        program: &'p Program,
+        arguments: &[i64],
+    ) -> (Cow<'p, Program>, IndexWidth) {
+        let target = self.machine.target;
+        // A launch whose indices overflow 64 bits is refused when it is compiled.
+        let width = self
+            .gpu_with_dots(program)
+            .and_then(|_| IndexWidth::needed(&program.index_maps(), arguments).ok());
+        match width {
+            Some(width) => {
+                (Cow::Owned(legalise_dots(&width.bound(program), target).into_owned()), width)
+            }
+            None => (legalise_dots(program, target), IndexWidth::Wide),
+        }
     }
 
     /// The target, if it is a GPU and the program has `dot`s.
@@ -132,27 +168,15 @@ impl Space<'_> {
 
     /// `None` unless the kernel has one `apply`, which has `dot`s and runs on a GPU.
     pub fn predictor(&self, config: &ConfigValues) -> Option<Predictor> {
-        let [program] = &specialise(self.trace, &self.binding.facts, &config.tunables)[..] else {
+        let [program] = &compile::programs(self.trace, &self.binding.facts, config)[..] else {
             return None;
         };
         let arguments = self.binding.facts.reduce(&self.binding.values);
         let arch = self.gpu_with_dots(program)?;
-        let schedule =
-            schedule(legalise_dots(program, self.machine.target), program, &arguments, arch);
+        let (program, width) = self.legalised(program, &arguments);
+        let schedule = Rc::new(Schedule::new(program.into_owned(), arch, width));
         Some(Predictor { schedule, machine: self.machine, arguments, settings: config.settings })
     }
-}
-
-/// `legalised` is what `legalise_dots` makes of `program`.
-fn schedule(
-    legalised: Cow<'_, Program>,
-    program: &Program,
-    arguments: &[i64],
-    arch: Arch,
-) -> Rc<Schedule> {
-    // A launch whose indices overflow 64 bits is refused when it is compiled.
-    let width = IndexWidth::needed(&program.index_maps(), arguments).unwrap_or(IndexWidth::Wide);
-    Rc::new(Schedule::new(legalised.into_owned(), arch, width))
 }
 
 /// The cost of one config as a function of the model's constants, for fitting those.
@@ -165,20 +189,34 @@ pub struct Predictor {
 
 impl Predictor {
     pub fn micros(&self, constants: &Constants) -> Result<f64> {
-        let mut model =
-            dot_cost::Model::new(self.schedule.clone(), constants, &self.machine, &self.arguments);
+        let mut model = dot_cost::Model::new(
+            self.schedule.clone(),
+            constants,
+            &self.machine,
+            &self.arguments,
+            &Sample::default(),
+        );
         let outline = model.outline(self.settings);
         model.time(&outline)
     }
 }
 
 /// At most `count` configs to race: the model's best, and a seeded sample of those that it thinks
-/// are not far behind. Of those with the same block sizes and warps, its favourite stands for all.
+/// are not far behind. The favourite of each [`family`] stands for all of it.
 pub fn shortlist(ranked: &[Ranked], count: usize) -> Vec<ConfigValues> {
     let mut ranked: Vec<_> = ranked.iter().collect();
     if ranked.len() > count {
         let mut seen = FxHashSet::default();
         ranked.retain(|ranked| seen.insert(family(&ranked.config)));
+    }
+    // The model compares configs with and without split-K least well, so if a split one leads, they take turns.
+    let (mut split, mut whole): (VecDeque<_>, VecDeque<_>) =
+        ranked.iter().partition(|ranked| ranked.config.settings.splits > 1);
+    let starts_split = ranked.first().is_some_and(|best| best.config.settings.splits > 1);
+    for (place, config) in ranked.iter_mut().enumerate().filter(|_| starts_split) {
+        let [own, other] =
+            if place % 2 == 0 { [&mut split, &mut whole] } else { [&mut whole, &mut split] };
+        *config = own.pop_front().or_else(|| other.pop_front()).unwrap_or(config);
     }
     let best = count - count / 4;
     let mut rest = ranked.split_off(best.min(ranked.len()));
@@ -198,6 +236,8 @@ pub fn siblings(ranked: &[Ranked], config: &ConfigValues) -> Vec<ConfigValues> {
         .collect()
 }
 
-fn family(config: &ConfigValues) -> (&[i64], usize) {
-    (&config.tunables, config.settings.warps)
+/// A split product is bound by its loads, so its warps matter too little to take places in the first race.
+fn family(config: &ConfigValues) -> (&[i64], usize, Option<usize>) {
+    let LaunchSettings { warps, splits, .. } = config.settings;
+    (&config.tunables, splits, (splits == 1).then_some(warps))
 }

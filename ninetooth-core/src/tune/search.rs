@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 
 use super::Space;
-use crate::config::{self, ConfigValues};
+use crate::config::{self, ConfigValues, Setting};
 use crate::{Result, error};
 
 /// A space with more choices of block sizes than this, before any cut, is sampled and not listed.
@@ -66,6 +66,7 @@ impl Space<'_> {
                 .into_iter()
                 .map(str::to_owned)
                 .zip(self.domains.clone())
+                .filter(|(name, values)| name != Setting::Splits.name() || values != &[1])
                 .collect(),
             cuts: texts.zip(search.cuts).collect(),
             left: search.configs.len(),

@@ -72,6 +72,25 @@ pub type EncodeTiled = unsafe extern "C" fn(
     out_of_bounds_fill: u32,
 ) -> CUresult;
 
+/// `cuTensorMapEncodeIm2col`.
+pub type EncodeIm2col = unsafe extern "C" fn(
+    map: &mut EncodedTensorMap,
+    data_type: u32,
+    rank: u32,
+    address: u64,
+    sizes: *const u64,
+    strides: *const u64,
+    lower_corner: *const c_int,
+    upper_corner: *const c_int,
+    channels_per_pixel: u32,
+    pixels_per_column: u32,
+    element_steps: *const u32,
+    interleave: u32,
+    swizzle: u32,
+    l2_promotion: u32,
+    out_of_bounds_fill: u32,
+) -> CUresult;
+
 /// `cuGraphAddKernelNode_v2`.
 pub type AddKernelNode = unsafe extern "C" fn(
     &mut CUgraphNode,

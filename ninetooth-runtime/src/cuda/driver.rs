@@ -25,6 +25,7 @@ pub struct Driver {
     pub launch: abi::Launch,
     pub max_active_clusters: abi::MaxActiveClusters,
     pub encode_tiled: abi::EncodeTiled,
+    pub encode_im2col: abi::EncodeIm2col,
     pub add_kernel_node: abi::AddKernelNode,
     /// The newest bindings name a later version of this, which drivers before 12.8 lack.
     pub elapsed_time: abi::ElapsedTime,
@@ -111,6 +112,7 @@ fn start() -> Result<Driver> {
             launch: symbol("cuLaunchKernelEx")?,
             max_active_clusters: symbol("cuOccupancyMaxActiveClusters")?,
             encode_tiled: symbol("cuTensorMapEncodeTiled")?,
+            encode_im2col: symbol("cuTensorMapEncodeIm2col")?,
             add_kernel_node: symbol("cuGraphAddKernelNode_v2")?,
             elapsed_time: symbol("cuEventElapsedTime")?,
             capture_info: symbol("cuStreamGetCaptureInfo_v2")?,

@@ -25,20 +25,39 @@ pub fn encode(map: &TensorMap, words: &[u64]) -> Result<EncodedTensorMap> {
     // SAFETY: each array is at least as long as the driver needs for this rank.
     unsafe {
         let mut encoded = EncodedTensorMap::default();
-        let status = (driver()?.encode_tiled)(
-            &mut encoded,
-            map.data_type(),
-            sizes.len() as u32,
-            words[map.pointer],
-            sizes.as_ptr(),
-            strides.as_ptr(),
-            box_extents.as_ptr(),
-            element_strides.as_ptr(),
-            INTERLEAVE_NONE,
-            map.swizzle(),
-            promotion,
-            FILL_WITH_ZEROS,
-        );
+        let status = match map.bounding_box {
+            Some(ranges) => (driver()?.encode_im2col)(
+                &mut encoded,
+                map.data_type(),
+                sizes.len() as u32,
+                words[map.pointer],
+                sizes.as_ptr(),
+                strides.as_ptr(),
+                ranges.map(|range| range.lower_corner).as_ptr(),
+                ranges.map(|range| words[range.upper_corner] as i32).as_ptr(),
+                box_extents[0],
+                box_extents[1],
+                [1, ranges[0].step, ranges[1].step, 1].as_ptr(),
+                INTERLEAVE_NONE,
+                map.swizzle(),
+                promotion,
+                FILL_WITH_ZEROS,
+            ),
+            None => (driver()?.encode_tiled)(
+                &mut encoded,
+                map.data_type(),
+                sizes.len() as u32,
+                words[map.pointer],
+                sizes.as_ptr(),
+                strides.as_ptr(),
+                box_extents.as_ptr(),
+                element_strides.as_ptr(),
+                INTERLEAVE_NONE,
+                map.swizzle(),
+                promotion,
+                FILL_WITH_ZEROS,
+            ),
+        };
         check("encoding a TMA tensor map", status).map(|()| encoded)
     }
 }

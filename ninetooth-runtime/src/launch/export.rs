@@ -159,6 +159,7 @@ impl Sample {
         let trace = &self.launch.variant.trace;
         let machine = Machine { shared_limit, ..self.machine };
         let space = Space::new(trace, binding, machine, &self.launch.pinned)?;
+        let space = if general { space.unsplit() } else { space };
         let mut timed = self.tuned_configs(binding, tuned);
         timed.retain(|config| space.contains(config));
         let guessed = if general || shared_limit < self.machine.shared_limit {
@@ -169,7 +170,7 @@ impl Sample {
         let width = general.then_some(IndexWidth::Wide);
         let mut refusal = error!(Config, "the kernel has no config");
         for (index, config) in timed.iter().chain(&guessed).enumerate() {
-            match Compiled::new(trace, binding, config, (self.arch, shared_limit), width) {
+            match Compiled::new(trace, binding, config, (self.arch, shared_limit), width.clone()) {
                 Ok(compiled) => {
                     let tuned = index < timed.len();
                     let scalars = self.launch.words.clone();

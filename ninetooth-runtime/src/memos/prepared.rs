@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ninetooth_core::config::Config;
 use ninetooth_core::gpu::thread::ParameterSource;
-use ninetooth_core::ir::{IndexWidth, Storage, evaluate};
+use ninetooth_core::ir::{Storage, evaluate};
 use ninetooth_core::log::Log;
 use ninetooth_core::trace::Trace;
 use ninetooth_core::{Result, ensure, limits};
@@ -70,12 +70,11 @@ impl Prepared {
     ) -> Result<Prepared> {
         let (trace, mut scratch_bytes, mut places) = (&variant.trace, 0usize, Vec::new());
         let log_tensor = trace.log.as_ref().map(|log| log.tensor);
-        let tensors = trace.signature.tensors.iter().zip(&variant.programs[0].tensors);
-        for (tensor, (info, storage)) in tensors.enumerate() {
+        for (tensor, storage) in variant.programs[0].tensors.iter().enumerate() {
             places.push(scratch_bytes.next_multiple_of(Storage::SCRATCH_ALIGNMENT));
-            if info.parameter.is_none() && log_tensor != Some(tensor) {
+            if storage.is_scratch && log_tensor != Some(tensor) {
                 let sizes = storage.shape.iter().map(|size| evaluate(size, arguments));
-                let bytes = sizes.fold(info.dtype.size() as i64, i64::saturating_mul);
+                let bytes = sizes.fold(storage.dtype.size() as i64, i64::saturating_mul);
                 let end = bytes.saturating_add(places[places.len() - 1] as i64);
                 ensure!(end <= limits::SIZE, Config, "scratch tensors may have at most 2^48 bytes");
                 scratch_bytes = end as usize;
@@ -98,7 +97,8 @@ impl Prepared {
                             Some((place, Hole::Log))
                         }
                         ParameterSource::Pointer(tensor) => {
-                            let parameter = trace.signature.tensors[tensor].parameter;
+                            let parameter =
+                                trace.signature.tensors.get(tensor).and_then(|info| info.parameter);
                             Some((
                                 place,
                                 parameter.map_or(Hole::Scratch(places[tensor]), Hole::Parameter),
@@ -127,9 +127,7 @@ impl Prepared {
     /// Prepares a launch whose symbols have these values, if the variant has code loaded that serves it.
     pub fn if_loaded(variant: &Arc<Variant>, values: &[i64]) -> Result<Option<Prepared>> {
         let arguments = variant.facts.reduce(values);
-        let widths = variant.widths(&arguments)?;
-        let widest = || variant.loaded(&vec![IndexWidth::Wide; widths.len()]);
-        let applies = variant.loaded(&widths).or_else(widest);
+        let applies = variant.serving(&variant.widths(&arguments)?);
         applies.map(|applies| Prepared::new(variant, &applies, &arguments)).transpose()
     }
 

@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Mutex};
 
-use ninetooth_core::Result;
 use ninetooth_core::config::ConfigValues;
 use ninetooth_core::ir::{IndexWidth, Program};
-use ninetooth_core::specialise::{Facts, specialise};
+use ninetooth_core::specialise::Facts;
 use ninetooth_core::symbolic::Expr;
 use ninetooth_core::trace::Trace;
+use ninetooth_core::{Result, compile};
 use rustc_hash::FxHashMap;
 
 use crate::backend::BuiltApply;
@@ -17,7 +17,7 @@ pub struct Variant {
     pub trace: Arc<Trace>,
     pub facts: Facts,
     pub config: ConfigValues,
-    /// One specialised program for each `apply`.
+    /// As from [`compile::programs`].
     pub programs: Vec<Program>,
     index_maps: Vec<Vec<Expr>>,
     /// The loaded code, by the index width of each `apply`.
@@ -28,7 +28,7 @@ pub struct Variant {
 
 impl Variant {
     pub fn new(trace: &Arc<Trace>, facts: &Facts, config: &ConfigValues) -> Arc<Variant> {
-        let programs = specialise(trace, facts, &config.tunables);
+        let programs = compile::programs(trace, facts, config);
         Arc::new(Variant {
             trace: trace.clone(),
             facts: facts.clone(),
@@ -47,6 +47,19 @@ impl Variant {
 
     pub fn loaded(&self, widths: &[IndexWidth]) -> Option<Arc<[BuiltApply]>> {
         lock(&self.built).get(widths).cloned()
+    }
+
+    /// The code for these widths, or else other code that is right for them. That with 64-bit indices comes last.
+    pub fn serving(&self, widths: &[IndexWidth]) -> Option<Arc<[BuiltApply]>> {
+        self.loaded(widths).or_else(|| {
+            let built = lock(&self.built);
+            let serves =
+                |own: &[IndexWidth]| own.iter().zip(widths).all(|(own, needed)| own.serves(needed));
+            let serving = built.iter().filter(|(own, _)| serves(own));
+            serving
+                .min_by_key(|(own, _)| own.contains(&IndexWidth::Wide))
+                .map(|(_, applies)| applies.clone())
+        })
     }
 
     /// The code for these widths, which `build` makes if it is not loaded yet.
@@ -70,6 +83,10 @@ impl Variant {
     /// Whether a launch with these values has only the code with 64-bit indices to run.
     pub fn is_widened(&self, values: &[i64]) -> Result<bool> {
         let widths = self.widths(&self.facts.reduce(values))?;
-        Ok(self.loaded(&widths).is_none())
+        let widest = self.loaded(&vec![IndexWidth::Wide; widths.len()]);
+        Ok(self
+            .serving(&widths)
+            .zip(widest)
+            .is_some_and(|(used, widest)| Arc::ptr_eq(&used, &widest)))
     }
 }

@@ -6,8 +6,9 @@ use std::slice;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUresult;
+use ninetooth_core::element::DType;
 use ninetooth_core::gpu::simulator::simulate;
-use ninetooth_core::gpu::thread::{Kernel, Opcode, Register, TensorMap};
+use ninetooth_core::gpu::thread::{Kernel, Opcode, PixelRange, Register, TensorMap};
 
 use crate::contexts::SM_COUNT;
 use crate::streams::Work;
@@ -47,7 +48,15 @@ struct EncodedTensorMap {
     strides: [u64; 4],
     extents: [u32; 5],
     rank: u32,
-    element_bytes: u32,
+    dtype: u32,
+    /// In im2col mode, the lower corner, the upper corner and the step, along the width and the height.
+    bounding_box: Option<[[i8; 3]; 2]>,
+}
+
+/// Of a `CUtensorMapDataType`.
+fn element_type(code: u32) -> DType {
+    use DType::*;
+    [U8, U16, U32, I32, U64, I64, F16, F32, F64, BF16][code as usize]
 }
 
 impl EncodedTensorMap {
@@ -62,9 +71,16 @@ impl EncodedTensorMap {
             pointer: append(&self.address),
             sizes: self.sizes[..rank].iter().map(&mut append).collect(),
             strides: self.strides[..rank - 1].iter().map(&mut append).collect(),
-            element_bytes: self.element_bytes as usize,
+            dtype: element_type(self.dtype),
             columns: self.extents[0] as usize,
             rows: append(&self.extents[1].into()),
+            bounding_box: self.bounding_box.map(|ranges| {
+                ranges.map(|[lower, upper, step]| PixelRange {
+                    lower_corner: lower.into(),
+                    upper_corner: append(&(upper as u64)),
+                    step: step as u32,
+                })
+            }),
         }
     }
 }
@@ -204,7 +220,7 @@ extern "C" fn cuOccupancyMaxActiveClusters(
     })
 }
 
-/// It takes the unsigned types alone, and ignores the arguments after these.
+/// It ignores the arguments after these.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuTensorMapEncodeTiled(
     map: *mut EncodedTensorMap,
@@ -222,9 +238,8 @@ unsafe extern "C" fn cuTensorMapEncodeTiled(
         driver.current();
         valid(map.is_aligned() && (1..=5).contains(&rank) && address.is_multiple_of(16))?;
         let count = rank as usize;
-        let element_bytes = [1, 2, 4, 0, 8][dtype as usize];
-        let mut encoded =
-            EncodedTensorMap { address, rank, element_bytes, ..EncodedTensorMap::default() };
+        let element_bytes = element_type(dtype).size() as u32;
+        let mut encoded = EncodedTensorMap { address, rank, dtype, ..EncodedTensorMap::default() };
         // SAFETY: the caller gives an entry for each dimension, and no stride for the first.
         unsafe {
             encoded.sizes[..count].copy_from_slice(slice::from_raw_parts(sizes, count));
@@ -243,4 +258,52 @@ unsafe extern "C" fn cuTensorMapEncodeTiled(
         // The simulator swizzles by the length of a row.
         valid(encoded.extents[0] * element_bytes == 16 << swizzle)
     })
+}
+
+/// It ignores the arguments after these.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuTensorMapEncodeIm2col(
+    map: *mut EncodedTensorMap,
+    dtype: u32,
+    rank: u32,
+    address: u64,
+    sizes: &[u64; 4],
+    strides: &[u64; 3],
+    lower: &[i32; 2],
+    upper: &[i32; 2],
+    channels: u32,
+    pixels: u32,
+    steps: &[u32; 4],
+    interleave: u32,
+    swizzle: u32,
+) -> CUresult {
+    assert_eq!(rank, 4, "the mock has only two spatial dimensions");
+    let is_valid = |axis: usize| {
+        let fits = |corner: i32| i8::try_from(corner).is_ok();
+        let span = sizes[axis + 1] as i64 + i64::from(upper[axis] - lower[axis]);
+        fits(lower[axis]) && fits(upper[axis]) && span > 0 && (1..=8).contains(&steps[axis + 1])
+    };
+    if !(0..2).all(is_valid) || pixels > 1024 {
+        return CUresult::CUDA_ERROR_INVALID_VALUE;
+    }
+    let extents = [channels, 1, 1, 1];
+    // SAFETY: each array has the entries of this rank, and the caller gives room for a map.
+    unsafe {
+        let status = cuTensorMapEncodeTiled(
+            map,
+            dtype,
+            rank,
+            address,
+            sizes.as_ptr(),
+            strides.as_ptr(),
+            extents.as_ptr(),
+            [1; 4].as_ptr(),
+            interleave,
+            swizzle,
+        );
+        (*map).extents[1] = pixels;
+        (*map).bounding_box =
+            Some([0, 1].map(|axis| [lower[axis] as i8, upper[axis] as i8, steps[axis + 1] as i8]));
+        status
+    }
 }

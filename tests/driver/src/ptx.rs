@@ -112,6 +112,8 @@ fn plain(parts: &[&str], words: &mut Vec<&str>) -> Option<Opcode> {
             if access == "ld" { Load(memory) } else { Store(memory) }
         }
         ["prefetch", "global", _] => Prefetch(take_offset(words)?),
+        ["red", _, "add", ..] => ReduceAdd,
+        ["prmt", _] => Permute,
         ["atom", _, "add", ..] => Atomic(AtomicKind::Add),
         ["atom", _, "min", ..] => Atomic(AtomicKind::Min),
         ["atom", _, "max", ..] => Atomic(AtomicKind::Max),
@@ -123,6 +125,10 @@ fn plain(parts: &[&str], words: &mut Vec<&str>) -> Option<Opcode> {
         ["shfl", _, kind, _] => {
             words.truncate(2);
             if kind == "idx" { ShuffleIndex } else { ShuffleXor }
+        }
+        ["vote", _, kind, _] => {
+            words.truncate(1);
+            Vote { all: kind == "all" }
         }
         ["bar", kind, ..] => {
             words.truncate(if words.len() == 1 { 0 } else { 2 });
@@ -161,8 +167,16 @@ fn take_offset(words: &mut [&str]) -> Option<i32> {
 fn matrix(parts: &[&str], words: &mut Vec<&str>) -> Option<Matrix> {
     let transposed = parts.contains(&"trans");
     let operand_type = |name| {
-        let names = ["s8", "e4m3", "e5m2", "f16", "bf16", "tf32"];
-        let types = [DType::I8, DType::F8E4M3, DType::F8E5M2, DType::F16, DType::BF16, DType::F32];
+        let names = ["s8", "e4m3", "e5m2", "f16", "bf16", "tf32", "f64"];
+        let types = [
+            DType::I8,
+            DType::F8E4M3,
+            DType::F8E5M2,
+            DType::F16,
+            DType::BF16,
+            DType::F32,
+            DType::F64,
+        ];
         names.iter().position(|known| *known == name).map(|place| types[place])
     };
     Some(match *parts {
@@ -199,6 +213,10 @@ fn transfer(name: &str, words: &mut Vec<&str>) -> Option<Transfer> {
         ["fence", ..] => FenceMbarrierInit,
         ["nanosleep", _] => number().map(|_| Nanosleep)?,
         ["elect", _] => words.pop().map(|_| Elect)?,
+        ["cp", "reduce", ..] => {
+            words.rotate_right(1);
+            TmaReduceAdd
+        }
         ["cp", _, "mbarrier", ..] => CpAsyncMbarrierArrive,
         ["cp", _, "wait_all"] => CpAsyncWaitAll,
         ["cp", _, "bulk", "commit_group"] => BulkCommitGroup,
@@ -206,6 +224,10 @@ fn transfer(name: &str, words: &mut Vec<&str>) -> Option<Transfer> {
         ["cp", _, "bulk", _, _, "global", ..] => {
             words.rotate_right(1);
             TmaStore
+        }
+        ["cp", _, "bulk", ..] if name.contains("im2col") => {
+            words.get_mut(2..7)?.rotate_right(1);
+            TmaLoadIm2col { to_block: name.contains("::cta") }
         }
         ["cp", _, "bulk", ..] => {
             let multicast = name.contains("multicast");

@@ -7,9 +7,9 @@ use super::tma::{tensor_map, tile_start};
 use crate::gpu::plan::smem::EpilogueBuffers;
 use crate::gpu::plan::{AccessLayout, Epilogue, Exit, TmaAccess};
 use crate::gpu::thread::*;
-use crate::ir::{Access, Statement};
+use crate::ir::{Access, Op, Statement};
 use crate::layout::LinearMap;
-use crate::target::WARP;
+use crate::target::Feature;
 
 pub fn store<'a>(
     tile: &mut TileEmitter<'a>,
@@ -20,8 +20,11 @@ pub fn store<'a>(
 ) {
     let store =
         Store { epilogue, buffers, registers: tile.value(epilogue.value, &epilogue.layout) };
+    if buffers.is_shared && tile.arch.has(Feature::Tma) {
+        tile.emitter.transfer(TRUE, Transfer::BulkWaitGroupRead(0), &[]);
+    }
     match &epilogue.exit {
-        Exit::Tma(tma) => store.by_tma(tile, tma),
+        Exit::Tma(tma) => store.by_tma(tile, tma, matches!(statement.op, Op::Atomic(..))),
         Exit::Threads(along_rows) => {
             let registers = store.rearranged(tile, along_rows);
             tile.store(statement, access, along_rows, &registers);
@@ -54,10 +57,10 @@ impl Store<'_> {
     }
 
     /// The arithmetic that makes each subtile is sunk between the stores, so that it runs while earlier ones drain.
-    fn by_tma(&self, tile: &mut TileEmitter<'_>, access: &TmaAccess) {
+    fn by_tma(&self, tile: &mut TileEmitter<'_>, access: &TmaAccess, adds: bool) {
         let Epilogue { layout, subtile, .. } = self.epilogue;
         let mut parts = vec![tile.emitter.position()];
-        let map = tensor_map(tile, access, subtile, (subtile.rows() as i64).into());
+        let map = tensor_map(tile, access, subtile, (subtile.rows() as i64).into(), adds);
         let thread = warp_start(tile);
         let (mut start, exists) = tile_start(tile, access);
         let axes = [subtile.inner, 1 - subtile.inner];
@@ -86,7 +89,11 @@ impl Store<'_> {
             emitter.mark(Opcode::WarpBarrier);
             let coordinates = [0, 1].map(|place| emitter.offset(start[place], corner[axes[place]]));
             let sources = [&[buffer.base, map], &coordinates[..], &start[2..]].concat();
-            emitter.transfer(stores, Transfer::TmaStore, &sources);
+            emitter.transfer(
+                stores,
+                if adds { Transfer::TmaReduceAdd } else { Transfer::TmaStore },
+                &sources,
+            );
             emitter.transfer(elected, Transfer::BulkCommitGroup, &[]);
         }
         tile.emitter.sink_into(&parts);
@@ -102,7 +109,8 @@ impl Store<'_> {
         let Epilogue { value, layout, subtile, .. } = self.epilogue;
         let thread = warp_start(tile);
         let base = tile.emitter.special(Special::SharedBase);
-        let base = tile.emitter.indexed(base, thread, self.buffers.count * subtile.bytes / WARP);
+        let threads = 1 << layout.spread.threads.columns().len();
+        let base = tile.emitter.indexed(base, thread, self.buffers.bytes / threads);
         let base = tile.emitter.offset(base, self.buffers.start + buffer * subtile.bytes);
         let to = SharedTile { layout: subtile.clone(), dtype: tile.dtype(*value), base };
         let (places, spread) = self.epilogue.part(layout, corner);

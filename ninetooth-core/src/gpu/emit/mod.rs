@@ -6,7 +6,7 @@
 //! | `sync` | The protocols of pipelines and ping-pong | What is loaded or multiplied |
 //! | `mma`, `tma`, `fill`, `epilogue` | One `dot`, load or store | When it runs |
 //! | `walk` | A role's steps, through all of those | How anything was decided |
-//! | `persistent`, `launch` | What surrounds the steps | |
+//! | `persistent`, `tile_scheduler`, `launch` | What surrounds the steps | |
 //!
 //! Registers and labels are numbered in the order of the calls that make them, so moving a call changes the PTX.
 
@@ -14,10 +14,12 @@ mod epilogue;
 mod fill;
 mod launch;
 mod mma;
+mod partial_tma;
 mod persistent;
 mod ptxas;
 mod sync;
 mod tile;
+mod tile_scheduler;
 mod tma;
 mod walk;
 
@@ -45,7 +47,7 @@ pub fn emit(plan: &KernelPlan) -> Emitted {
         group,
         &consumers.layouts,
         schedule.arch,
-        schedule.width,
+        &schedule.width,
         shared.consumer_temporaries,
     );
     match &plan.producers {

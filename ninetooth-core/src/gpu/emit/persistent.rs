@@ -6,11 +6,12 @@ use std::mem;
 use super::ptxas::warp_start;
 use super::sync::{PingPong, PipelineState, Side};
 use super::tile::{ThreadGroup, TileEmitter};
+use super::tile_scheduler::Progress;
 use super::tma::{TmaLoad, cluster_rank};
 use super::walk::Walker;
-use super::{Emitted, launch, tile_index};
+use super::{Emitted, launch};
 use crate::gpu::plan::smem::Temporaries;
-use crate::gpu::plan::{KernelPlan, PRODUCER_WARPS, Role, Step};
+use crate::gpu::plan::{KernelPlan, PRODUCER_WARPS, Pipeline, Role, Step};
 use crate::gpu::thread::Operand::Immediate;
 use crate::gpu::thread::*;
 use crate::symbolic::{Expr, Var};
@@ -99,20 +100,24 @@ fn produce<'a>(
         group,
         &role.layouts,
         schedule.arch,
-        schedule.width,
+        &schedule.width,
         shared.producer_temporaries,
     );
-    let is_all_tma = outline.active_producers < PRODUCER_WARPS;
-    if is_all_tma {
+    if outline.active_producers < PRODUCER_WARPS {
         let first_thread = warp_start(&mut tile);
         let is_idle = tile.emitter.compare(Comparison::LessEqual, WORD, active, first_thread);
         tile.emitter.branch_if(is_idle, done);
     }
-    for load in schedule.pipelined_loads().filter_map(|load| TmaLoad::new(load, outline)) {
+    for load in schedule
+        .pipelines
+        .iter()
+        .flat_map(Pipeline::fetched)
+        .filter_map(|load| TmaLoad::new(load, outline))
+    {
         load.prefetch_map(&mut tile);
     }
     each_program(&mut tile, plan, Side::Producer, None, &role.steps);
-    if !is_all_tma {
+    if !schedule.pipelines.iter().all(Pipeline::is_all_tma) {
         tile.emitter.transfer(TRUE, Transfer::CpAsyncWaitAll, &[]);
     }
     let temporaries = tile.temporary_bytes();
@@ -134,7 +139,7 @@ fn consume<'a>(tile: &mut TileEmitter<'a>, plan: &'a KernelPlan) {
     }
 }
 
-/// The loop over programs. A launch has no more clusters than there are tile indices, so it runs at least once.
+/// The loop over programs.
 fn each_program<'a>(
     tile: &mut TileEmitter<'a>,
     plan: &'a KernelPlan,
@@ -142,26 +147,17 @@ fn each_program<'a>(
     ping_pong: Option<PingPong>,
     steps: &[Step],
 ) {
-    let scheduler = &plan.schedule.scheduler;
-    let cluster = plan.outline.cluster;
-    let grid = scheduler.grid(plan.program(), cluster);
-    let [first, stride] = [Special::BlockIndex, Special::BlockCount].map(|special| {
-        let blocks = tile.emitter.special(special);
-        tile.emitter.compute(Opcode::Shr, WORD, &[blocks, Immediate(cluster.ilog2().into())])
-    });
-    let count = tile.emitter.parameter(ParameterSource::Index(grid.iter().product()), Class::B32);
+    let progress = Progress::prepare(&mut tile.emitter, plan);
     let mut walker = Walker::new(tile, plan, side, ping_pong);
     launch::wait_for_previous(walker.tile, None);
-    let cursor = Cursor::new(&mut walker.tile.emitter, first, stride, count);
+    let cursor = progress.start(&mut walker.tile.emitter);
     let again = walker.tile.emitter.label();
     walker.tile.emitter.mark(Opcode::Label(again));
     walker.tile.start_repeating();
-    let index = cursor.tile_index(&mut walker.tile.emitter, scheduler.from_both_ends);
-    let index = tile_index(walker.tile, index, &grid);
-    locate(walker.tile, plan, scheduler.coordinates(&grid, cluster, &index));
+    let coordinates = cursor.coordinates(walker.tile);
+    locate(walker.tile, plan, coordinates);
     walker.steps(steps);
-    let more = cursor.advance(&mut tile.emitter);
-    tile.emitter.branch_if(more, again);
+    cursor.advance(&mut tile.emitter, again);
 }
 
 /// Finds the block's program, from the place of its cluster. A block past the end of the grid repeats the last
@@ -178,53 +174,6 @@ fn locate(tile: &mut TileEmitter<'_>, plan: &KernelPlan, mut coordinates: Vec<Ex
         coordinates[axis] = coordinate.minimum(last);
     }
     tile.locate(&coordinates);
-}
-
-/// A cluster's progress through the tile indices.
-struct Cursor {
-    stride: Operand,
-    count: Operand,
-    /// The index that it would be at if it took them in order.
-    in_order: Register,
-    /// For taking them from both ends: the distance from either end, and whether the back is next.
-    from_end: Register,
-    at_back: Register,
-}
-
-impl Cursor {
-    fn new(emitter: &mut Emitter, first: Operand, stride: Operand, count: Operand) -> Cursor {
-        let [in_order, from_end] = [(); 2].map(|()| emitter.variable(Class::B32, first));
-        Cursor {
-            stride,
-            count,
-            in_order,
-            from_end,
-            at_back: emitter.variable(Class::Predicate, ZERO),
-        }
-    }
-
-    fn tile_index(&self, emitter: &mut Emitter, from_both_ends: bool) -> Operand {
-        if !from_both_ends {
-            return self.in_order.into();
-        }
-        let taken = emitter.offset(self.from_end.into(), 1);
-        let back = emitter.compute(Opcode::Sub, WORD, &[self.count, taken]);
-        emitter.select(Class::B32, self.at_back.into(), back, self.from_end.into())
-    }
-
-    /// Moves on, and gives whether there is another index.
-    fn advance(&self, emitter: &mut Emitter) -> Operand {
-        let next = emitter.compute(Opcode::Add, WORD, &[self.in_order.into(), self.stride]);
-        let more = emitter.compare(Comparison::Less, WORD, next, self.count);
-        let further = emitter.compute(Opcode::Add, WORD, &[self.from_end.into(), self.stride]);
-        let from_end =
-            emitter.select(Class::B32, self.at_back.into(), further, self.from_end.into());
-        let at_back = emitter.not(self.at_back.into());
-        emitter.assign(self.in_order, next);
-        emitter.assign(self.from_end, from_end);
-        emitter.assign(self.at_back, at_back);
-        more
-    }
 }
 
 fn threads(warps: usize) -> Operand {

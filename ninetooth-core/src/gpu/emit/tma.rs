@@ -19,35 +19,50 @@ const WORD: Type = Type::Signed(32);
 const MAX_BOX_ROWS: usize = 256;
 
 /// A row so far before the first that no box reaches the tensor from it.
-const NOWHERE: i64 = -(1 << 16);
+pub const NOWHERE: i64 = -(1 << 16);
 
-/// The address of a tensor map whose boxes are `rows` rows of one panel.
+/// The address of a tensor map whose boxes are `rows` rows of one panel. With `adds`, it is for TMA to add to.
 pub fn tensor_map(
     tile: &mut TileEmitter<'_>,
     access: &TmaAccess,
     layout: &SwizzledLayout,
     rows: Expr,
+    adds: bool,
 ) -> Operand {
-    let element_bytes = tile.program.tensors[access.tensor].dtype.size();
+    let map = described_map(tile, access, layout, rows, adds);
+    tile.emitter.map(map)
+}
+
+/// That map, before it is declared.
+pub fn described_map(
+    tile: &mut TileEmitter<'_>,
+    access: &TmaAccess,
+    layout: &SwizzledLayout,
+    rows: Expr,
+    adds: bool,
+) -> TensorMap {
+    let dtype = TensorMap::type_for(tile.program.tensors[access.tensor].dtype, adds);
     let emitter = &mut tile.emitter;
     let pointer = emitter.declare(ParameterSource::Pointer(access.tensor), Class::B64);
     let mut word = |expr: &Expr| emitter.declare(ParameterSource::Index(expr.clone()), Class::B64);
     let sizes = access.dimensions.iter().map(|dimension| word(&dimension.size)).collect();
     let strides = access.dimensions[1..].iter().map(|dimension| word(&dimension.stride)).collect();
     let rows = word(&rows);
-    emitter.map(TensorMap {
+    TensorMap {
         pointer,
         sizes,
         strides,
-        element_bytes,
+        dtype,
         columns: layout.columns(),
         rows,
-    })
+        bounding_box: None,
+    }
 }
 
 /// The coordinates of a tile's first element, and whether the tile exists at all.
 pub fn tile_start(tile: &mut TileEmitter<'_>, access: &TmaAccess) -> (Vec<Operand>, Operand) {
-    let start = access.dimensions.iter().map(|dimension| tile.uniform(&dimension.start)).collect();
+    let start =
+        access.dimensions.iter().map(|dimension| tile.uniform(&dimension.start, WORD)).collect();
     let exists = access.conditions.iter().fold(TRUE, |all, condition| {
         let holds = tile.uniform_test(condition);
         tile.emitter.and(all, holds)
@@ -167,7 +182,7 @@ impl<'a> TmaLoad<'a> {
         tile.emitter.branch_if(TRUE, done);
         tile.emitter.mark(Opcode::Label(partly));
         tile.region(|tile| {
-            let last_map = tensor_map(tile, self.access, self.layout, last_rows);
+            let last_map = tensor_map(tile, self.access, self.layout, last_rows, false);
             self.issue_boxes(tile, to, &start, |emitter, panel, first_row| {
                 let end = emitter.offset(first_row, self.box_rows);
                 let has_rows = emitter.compare(Comparison::Less, WORD, first_row, present[panel]);
@@ -180,7 +195,7 @@ impl<'a> TmaLoad<'a> {
     }
 
     fn whole_map(&self, tile: &mut TileEmitter<'_>) -> Operand {
-        tensor_map(tile, self.access, self.layout, (self.box_rows as i64).into())
+        tensor_map(tile, self.access, self.layout, (self.box_rows as i64).into(), false)
     }
 
     /// For each panel, the rows that exist. The panels that have any come first, and all have the same.
@@ -191,7 +206,7 @@ impl<'a> TmaLoad<'a> {
         exists: Operand,
     ) -> Vec<Operand> {
         let [columns, rows] = [0, 1].map(|axis| {
-            let size = tile.uniform(&self.access.dimensions[axis].size);
+            let size = tile.uniform(&self.access.dimensions[axis].size, WORD);
             tile.emitter.compute(Opcode::Sub, WORD, &[size, start[axis]])
         });
         let emitter = &mut tile.emitter;

@@ -8,7 +8,8 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::mma::{self, wgmma};
+use super::mma::{self, OperandBufferState, wgmma};
+use super::partial_tma;
 use super::sync::{HeldStages, PingPong, PipelineState, Side};
 use super::tile::{Carried, Fragment, Hazards, SharedTile, TileEmitter};
 use super::tma::{self, Destination, FillHistory, TmaLoad};
@@ -32,6 +33,7 @@ pub struct Walker<'a, 't> {
     held: Option<HeldStages>,
     /// The left operand of each skewed `dot`, from the iteration before.
     kept: FxHashMap<StatementId, Vec<Register>>,
+    operand_buffers: FxHashMap<StatementId, OperandBufferState>,
 }
 
 impl<'a, 't> Walker<'a, 't> {
@@ -48,9 +50,24 @@ impl<'a, 't> Walker<'a, 't> {
             (state, pipeline.loads.iter().map(|_| FillHistory::new(emitter)).collect())
         });
         let (pipelines, histories) = states.unzip();
+        let buffers = plan.outline.memory.operands.iter();
+        let operand_buffers = buffers
+            .map(|&buffers| (buffers.dot, OperandBufferState::new(emitter, buffers)))
+            .collect();
         let statements = tile.program.function.statements_by_id();
         let (acquired, held, kept) = Default::default();
-        Walker { tile, plan, statements, pipelines, histories, ping_pong, acquired, held, kept }
+        Walker {
+            tile,
+            plan,
+            statements,
+            pipelines,
+            histories,
+            ping_pong,
+            acquired,
+            held,
+            kept,
+            operand_buffers,
+        }
     }
 
     pub fn steps(&mut self, steps: &[Step]) {
@@ -80,6 +97,12 @@ impl<'a, 't> Walker<'a, 't> {
             }
 
             Step::Acquire { pipeline, fence } => self.acquire(pipeline, fence),
+            Step::Read { pipeline, load } => {
+                let value = plan.schedule.pipelines[pipeline].loads[load].value;
+                let layout = tile.layouts.layout(value);
+                let registers = tile.read_shared(&self.acquired[&value], &layout.spread);
+                tile.define(value, Fragment { layout, registers });
+            }
             Step::FinishReads { fence } => {
                 tile.emitter.transfer(
                     Operand::Immediate(fence.into()),
@@ -97,7 +120,8 @@ impl<'a, 't> Walker<'a, 't> {
             }
 
             Step::Mma { statement, in_place } => {
-                mma::dot(tile, &plan.dots[statement], &self.acquired, in_place)
+                let buffers = self.operand_buffers.get(&statement);
+                mma::dot(tile, &plan.dots[statement], &self.acquired, buffers, in_place)
             }
             Step::WaitMma { pending, pinned_by } => {
                 pinned_by
@@ -109,7 +133,7 @@ impl<'a, 't> Walker<'a, 't> {
                 drop(mma::prepare_operands(tile, &plan.dots[statement]))
             }
             Step::KeepLeftOperand(statement) => {
-                let words = wgmma::left_words(tile, &plan.dots[statement]);
+                let words = wgmma::left_words(tile, &plan.dots[statement], None);
                 let kept = self.kept.entry(statement).or_default();
                 kept.resize_with(words.len(), || tile.emitter.register(Class::B32));
                 kept.iter()
@@ -158,11 +182,10 @@ impl<'a, 't> Walker<'a, 't> {
     }
 
     fn fill(&mut self, pipeline: usize, index: usize) {
-        let loads = &self.plan.schedule.pipelines[pipeline].loads;
-        let load = &loads[index];
+        let planned = &self.plan.schedule.pipelines[pipeline];
+        let load = &planned.loads[index];
         let state = &mut self.pipelines[pipeline];
-        let before = loads[..index].iter().map(|earlier| earlier.layout.bytes).sum();
-        let address = self.tile.emitter.offset(state.tiles(), before);
+        let address = self.tile.emitter.offset(state.tiles(), planned.offset(load));
         if let Some(tma) = TmaLoad::new(load, &self.plan.outline) {
             let stages = self.plan.outline.memory.pipelines[pipeline].count;
             let to = Destination {
@@ -175,10 +198,14 @@ impl<'a, 't> Walker<'a, 't> {
             return state.expect(&mut self.tile.emitter, rows, load.layout.row_bytes);
         }
         let statement = self.statements[&load.statement];
-        let (access, route) =
-            statement.op.access().zip(self.plan.route(statement)).expect("it is a load");
+        let access = statement.op.access().expect("it is a load");
+        let mbarrier = state.full();
         let to = self.in_stage(load, address);
-        fill::copy(self.tile, statement, access, route, &to);
+        let by_threads = |tile: &mut TileEmitter<'a>| fill::copy(tile, statement, access, &to);
+        let Some(partial) = &load.partial_tma else { return by_threads(self.tile) };
+        let rows =
+            partial_tma::load(self.tile, partial, &self.plan.outline, (&to, mbarrier), by_threads);
+        self.pipelines[pipeline].expect(&mut self.tile.emitter, rows, load.layout.row_bytes);
     }
 
     fn acquire(&mut self, pipeline: usize, fence: bool) {
@@ -188,16 +215,11 @@ impl<'a, 't> Walker<'a, 't> {
             Transfer::FenceProxyAsync,
             &[],
         );
-        let mut base = self.pipelines[pipeline].tiles();
-        for load in &self.plan.schedule.pipelines[pipeline].loads {
-            let shared = self.in_stage(load, base);
-            if load.in_registers {
-                let layout = self.tile.layouts.layout(load.value);
-                let registers = self.tile.read_shared(&shared, &layout.spread);
-                self.tile.define(load.value, Fragment { layout, registers });
-            }
-            self.acquired.insert(load.value, shared);
-            base = self.tile.emitter.offset(base, load.layout.bytes);
+        let planned = &self.plan.schedule.pipelines[pipeline];
+        for load in &planned.loads {
+            let base =
+                self.tile.emitter.offset(self.pipelines[pipeline].tiles(), planned.offset(load));
+            self.acquired.insert(load.value, self.in_stage(load, base));
         }
     }
 
@@ -209,13 +231,13 @@ impl<'a, 't> Walker<'a, 't> {
         let tile = &mut *self.tile;
         let carried = tile.carry(&statement.results, &body.parameters);
         tile.assign_carried(&carried, initial);
-        let [first, limit] = [start, end].map(|bound| tile.uniform(bound));
-        let index = tile.emitter.variable(tile.index_type.class(), first);
-        tile.bind_index(Var::Counter(*counter), index.into());
+        let ty = tile.index_type([start, end]);
+        let [first, limit] = [start, end].map(|bound| tile.uniform(bound, ty));
+        let index = tile.emitter.variable(ty.class(), first);
+        tile.bind_index(Var::Counter(*counter), index.into(), ty);
         let [again, done] = [(); 2].map(|()| tile.emitter.label());
         if !start.is_below(end) {
-            let is_empty =
-                tile.emitter.compare(Comparison::LessEqual, tile.index_type, limit, first);
+            let is_empty = tile.emitter.compare(Comparison::LessEqual, ty, limit, first);
             tile.emitter.branch_if(is_empty, done);
         }
         self.held =
@@ -251,7 +273,7 @@ impl<'a, 't> Walker<'a, 't> {
         let at_entry = self.tile.enter_loop(body);
         self.steps(steps);
         self.tile.assign_carried(latch.carried, latch.yields);
-        let ty = self.tile.index_type;
+        let ty = Type::Signed(latch.index.class.bits());
         let emitter = &mut self.tile.emitter;
         let next = emitter.compute(Opcode::Add, ty, &[latch.index.into(), Operand::Immediate(1)]);
         let more = emitter.compare(Comparison::Less, ty, next, latch.limit);
@@ -280,7 +302,7 @@ impl<'a, 't> Walker<'a, 't> {
         let Op::If { condition, then, otherwise } = &statement.op else {
             unreachable!("it is a branch")
         };
-        let carried = self.tile.carry(&statement.results, &[]);
+        let carried = self.tile.carry_out_of_branch(&statement.results);
         let condition = self.tile.scalar(*condition);
         let [other_side, done] = [(); 2].map(|()| self.tile.emitter.label());
         self.tile.emitter.branch_unless(condition, other_side);
@@ -290,6 +312,7 @@ impl<'a, 't> Walker<'a, 't> {
         self.tile.hazards = self.side(otherwise, steps[1], &carried);
         self.tile.hazards.merge(after_then);
         self.tile.emitter.mark(Opcode::Label(done));
+        self.tile.unpack_carried(&carried);
     }
 
     /// Gives the hazards at its end, and leaves those that there were before it.

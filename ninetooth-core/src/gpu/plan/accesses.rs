@@ -2,7 +2,7 @@
 
 use super::epilogue::{Epilogue, Exit};
 use super::layouts::{AccessLayout, accessed};
-use super::pipelines::PipelinedLoad;
+use super::pipelines::{PartialTma, PipelinedLoad};
 use crate::ir::{Access, Contiguity, Op, Program, Statement, named_values};
 use crate::symbolic::{Expr, Var};
 
@@ -18,6 +18,15 @@ pub enum Route {
     Tma {
         /// Whether the blocks of a cluster share the load.
         multicast: bool,
+    },
+    /// TMA loads it as the windows of a convolution, in its im2col mode. Producer warps copy the tiles that are past the
+    /// limits of that, such as one that has channels of two taps.
+    TmaWindows,
+    /// TMA loads it a page at a time. Producer warps copy a tile within which a length ends.
+    #[non_exhaustive]
+    TmaPages {
+        /// What one instruction loads.
+        rows: usize,
     },
     /// Producer warps copy it to a pipeline with `cp.async`.
     #[non_exhaustive]
@@ -71,14 +80,25 @@ impl Route {
         threads: &AccessLayout,
         cluster: usize,
     ) -> Route {
+        match (&load.tma, &load.partial_tma) {
+            (Ok(_), _) => Route::Tma { multicast: load.multicast && cluster > 1 },
+            (_, Some(PartialTma::Windows(_))) => Route::TmaWindows,
+            (_, Some(PartialTma::Pages(pages))) => Route::TmaPages { rows: pages.rows },
+            (Err(_), None) => Route::of_producer_threads(program, access, threads),
+        }
+    }
+
+    /// How they copy a tile that TMA does not load.
+    pub(crate) fn of_producer_threads(
+        program: &Program,
+        access: &Access,
+        threads: &AccessLayout,
+    ) -> Route {
         let bytes = threads.contiguity.width * program.tensors[access.tensor].dtype.size();
-        match load.tma {
-            Ok(_) => Route::Tma { multicast: load.multicast && cluster > 1 },
-            // `cp.async` moves 4 bytes or more, of which all or none must exist.
-            Err(_) if bytes >= 4 && !may_straddle_an_edge(program, access, threads) => {
-                Route::CpAsync { bytes }
-            }
-            Err(_) => Route::ProducerRegisters { bytes },
+        // `cp.async` moves 4 bytes or more, of which all or none must exist.
+        match bytes >= 4 && !may_straddle_an_edge(program, access, threads) {
+            true => Route::CpAsync { bytes },
+            false => Route::ProducerRegisters { bytes },
         }
     }
 
@@ -94,7 +114,7 @@ impl Route {
     /// What one instruction of a thread moves, or `None` for TMA.
     pub fn vector_bytes(self) -> Option<usize> {
         match self {
-            Route::Tma { .. } => None,
+            Route::Tma { .. } | Route::TmaWindows | Route::TmaPages { .. } => None,
             Route::CpAsync { bytes }
             | Route::ProducerRegisters { bytes }
             | Route::EpilogueBuffer { bytes }
@@ -142,7 +162,7 @@ impl Narrowed {
         let offset = program.offset(access);
         let gathers = |axis: usize| depends_on_tile(program, &offset, axis);
         Some(match program.contiguity(access, ty) {
-            _ if matches!(statement.op, Op::Atomic(..)) => Narrowed::Atomic,
+            _ if matches!(statement.op, Op::Atomic(..)) && count == 1 => Narrowed::Atomic,
             _ if ty.is_single() => Narrowed::Extent(1),
             None if (0..ty.shape.len()).any(gathers) => Narrowed::Gathered,
             None => Narrowed::Strided,

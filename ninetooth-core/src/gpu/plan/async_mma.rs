@@ -128,7 +128,7 @@ fn skew(
 
     // Its stage is acquired and released one iteration late, so nothing else may use that.
     let Pipeline { loads, first_use, last_use, .. } = &pipelines[pipeline];
-    let is_alone = matches!(&loads[..], [load] if !load.in_registers);
+    let is_alone = matches!(&loads[..], [load] if load.read_at.is_none());
     require(
         is_alone && *first_use == second.id && *last_use == second.id,
         NotOverlapped::SharedStage,
@@ -141,9 +141,7 @@ fn skew(
         up_to_first.any(|statement| statement.uses().contains(&body.parameters[carried]));
     require(uses[result.0] == 1 && !is_read_early, NotOverlapped::AccumulatorRead)?;
 
-    let mut stores = false;
-    body.walk(&mut |statement| stores |= statement.op.writes());
-    require(!stores, NotOverlapped::Stores)?;
+    require(!body.writes(), NotOverlapped::Stores)?;
     Ok(SkewedMma { first: first.id, second: second.id, carried, pipeline })
 }
 

@@ -7,8 +7,9 @@ use std::mem;
 
 use super::async_mma::{NotOverlapped, SkewedMma};
 use super::layouts::Layouts;
-use super::mma::{Dot, Dots, OperandSource};
+use super::mma::{Dot, Dots, Operand, OperandSource};
 use super::outline::{Outline, Overlap, skew_under};
+use super::pipelines::Pipeline;
 use super::require;
 use super::schedule::Schedule;
 use super::steps::{Loop, Step};
@@ -101,7 +102,7 @@ impl Planner<'_> {
         if dot.kind == MmaKind::Wgmma {
             self.note_in_flight(dot, dot.result, None);
             // The next layout conversion may overwrite a temporary.
-            if dot.right.source == OperandSource::Temporary {
+            if dot.has_temporary() && self.outline.memory.buffers_of(dot.statement).is_none() {
                 self.wait_for_all();
             }
         }
@@ -163,12 +164,17 @@ impl Planner<'_> {
         self.steps.extend(releases.map(|pipeline| Step::Release { pipeline }));
     }
 
-    /// Acquires the stages that a statement is the first to read.
+    /// Acquires the stages that a statement is the first to read, and reads the tiles that it needs in registers.
     fn acquire(&mut self, statement: StatementId) {
         for pipeline in self.schedule.pipelines_where(|pipeline| pipeline.first_use == statement) {
             let has_wgmma = self.dots.iter().any(|dot| dot.kind == MmaKind::Wgmma);
-            let fence = has_wgmma && !self.schedule.pipelines[pipeline].is_all_tma();
+            let loads = &self.schedule.pipelines[pipeline].loads;
+            let fence = has_wgmma && loads.iter().any(|load| load.needs_consumer_fence());
             self.steps.push(Step::Acquire { pipeline, fence });
+        }
+        for (pipeline, Pipeline { loads, .. }) in self.schedule.pipelines.iter().enumerate() {
+            let due = (0..loads.len()).filter(|&load| loads[load].read_at == Some(statement));
+            self.steps.extend(due.map(|load| Step::Read { pipeline, load }));
         }
     }
 
@@ -176,15 +182,18 @@ impl Planner<'_> {
     fn release(&mut self, statement: StatementId) {
         for pipeline in self.schedule.pipelines_where(|pipeline| pipeline.last_use == statement) {
             let loads = &self.schedule.pipelines[pipeline].loads;
-            let threads_read_operands = self.dots.iter().any(|dot| dot.kind != MmaKind::Wgmma);
+            let threads_read_operands = self.dots.iter().any(|dot| {
+                dot.kind != MmaKind::Wgmma
+                    || dot.left.source == OperandSource::PipelineThroughRegisters
+            });
             let fence = loads
                 .iter()
-                .any(|load| load.tma.is_ok() && (threads_read_operands || load.in_registers));
+                .any(|load| load.has_tma() && (threads_read_operands || load.read_at.is_some()));
             let reads_stage =
                 |mma: &InFlightMma| loads.iter().any(|load| mma.operands.contains(&load.value));
             let is_being_read = self.in_flight.iter().any(reads_stage);
             // The wait for a `wgmma` has the lanes meet anyway.
-            if fence || !is_being_read {
+            if fence || !is_being_read || loads.iter().any(|load| load.read_at.is_some()) {
                 self.steps.push(Step::FinishReads { fence });
             }
             match self.in_flight.last_mut().filter(|_| is_being_read) {
@@ -213,8 +222,10 @@ impl Planner<'_> {
     fn check_lag(&self, body: &Block) -> Result<(), NotOverlapped> {
         let dots: Vec<_> =
             body.statements.iter().filter_map(|statement| self.dots.get(statement.id)).collect();
-        let is_only_in_stage =
-            |value| self.schedule.pipelined(value).is_some_and(|load| !load.in_registers);
+        let is_only_in_stage = |operand: Operand| {
+            operand.source == OperandSource::Pipeline
+                && self.schedule.pipelined(operand.value).is_some_and(|load| load.read_at.is_none())
+        };
         let computed = if dots.len() > 2 {
             NotOverlapped::TooManyDots
         } else {
@@ -224,12 +235,7 @@ impl Planner<'_> {
             !dots.is_empty() && dots.iter().all(|dot| dot.kind == MmaKind::Wgmma),
             NotOverlapped::NotWgmma,
         )?;
-        require(
-            dots.iter()
-                .flat_map(|dot| dot.operands())
-                .all(|operand| is_only_in_stage(operand.value)),
-            computed,
-        )?;
+        require(dots.iter().flat_map(|dot| dot.operands()).all(is_only_in_stage), computed)?;
         for dot in dots {
             let mut carried = body.parameters.iter().zip(&body.yields);
             require(
@@ -280,6 +286,10 @@ impl Planner<'_> {
         let second = &self.dots[skew.second];
         let accumulator = body.parameters[skew.carried];
         require(self.can_accumulate_in(second, accumulator), NotOverlapped::AccumulatorLayout)?;
+        require(
+            second.left.source == OperandSource::Registers,
+            NotOverlapped::OperandNotPipelined,
+        )?;
         let [first_iteration, steps] = [false, true].map(|has_previous| {
             self.nested(|planner| {
                 for statement in

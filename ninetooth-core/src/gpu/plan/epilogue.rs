@@ -3,6 +3,8 @@
 //! The lanes of a warp hold an accumulator in eight rows, so storing it as it stands is uncoalesced. Each warp
 //! can instead write its part, one subtile after another, to buffers that it has to itself. From there a subtile
 //! goes to memory by TMA, or else the warp reads it back along its rows. Warps never wait for each other.
+//!
+//! An atomic addition whose result is unused counts as a store here, since TMA can add a subtile to memory.
 
 use std::fmt;
 use std::rc::Rc;
@@ -11,7 +13,8 @@ use super::layouts::{AccessLayout, Layouts, SECTOR_BYTES};
 use super::require;
 use super::schedule::Schedule;
 use super::tma::{NoTma, TMA_ALIGNMENT, TmaAccess};
-use crate::ir::{Access, Contiguity, Op, Statement, StatementId, Value};
+use crate::element::DType;
+use crate::ir::{Access, AtomicOp, Block, Contiguity, Op, Statement, StatementId, Value};
 use crate::layout::{LANE_BITS, Layout, LinearMap, Points, Spread, SwizzledLayout, bits};
 
 /// The most bytes of a subtile.
@@ -37,10 +40,11 @@ pub enum Exit {
 /// Why a store does not use TMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoTmaStore {
-    Nested,
+    InLoop,
     Masked,
     Scatters,
     OtherAccess,
+    Type(DType),
     Layout,
     RaggedRows,
     NegativeStart,
@@ -61,41 +65,43 @@ impl Epilogues {
         if !schedule.is_warp_specialised() {
             return epilogues;
         }
-        let function = &schedule.program.function;
-        for outermost in &function.body.statements {
-            outermost.walk(&mut |statement| match &statement.op {
-                Op::Store(_, value) if function.ty(*value).shape.len() != 2 => {}
-                Op::Store(..) if statement.id != outermost.id => {
-                    epilogues.refused.push((statement.id, NoTmaStore::Nested))
-                }
-                Op::Store(access, value) => {
-                    let outcome = epilogues.add(
-                        schedule,
-                        statement,
-                        access,
-                        *value,
-                        layouts.access(statement),
-                    );
-                    epilogues.refused.extend(outcome.err().map(|reason| (statement.id, reason)));
-                }
-                _ => {}
-            });
-        }
+        epilogues.visit(schedule, layouts, &schedule.program.function.body, false);
         epilogues
     }
 
+    fn visit(&mut self, schedule: &Schedule, layouts: &Layouts, block: &Block, in_loop: bool) {
+        let function = &schedule.program.function;
+        for statement in &block.statements {
+            let repeats = matches!(statement.op, Op::For { .. } | Op::While { .. });
+            for inner in statement.op.blocks() {
+                self.visit(schedule, layouts, inner, in_loop || repeats);
+            }
+            let (access, value, is_ordered) = match &statement.op {
+                Op::Store(access, value) => (access, *value, in_loop),
+                Op::Atomic(AtomicOp::Add, access, operands)
+                    if schedule.uses[statement.results[0].0] == 0 =>
+                {
+                    (access, operands[0], false)
+                }
+                _ => continue,
+            };
+            if function.ty(value).shape.len() == 2 {
+                let outcome =
+                    self.add(Candidate { schedule, layouts, statement, access, value, is_ordered });
+                self.refused.extend(outcome.err().map(|reason| (statement.id, reason)));
+            }
+        }
+    }
+
     /// Gives a store the best epilogue that it can have. An error says why that is not TMA.
-    fn add(
-        &mut self,
-        schedule: &Schedule,
-        statement: &Statement,
-        access: &Access,
-        value: Value,
-        direct: &AccessLayout,
-    ) -> Result<(), NoTmaStore> {
+    fn add(&mut self, store: Candidate<'_>) -> Result<(), NoTmaStore> {
+        let Candidate { schedule, layouts, statement, access, value, .. } = store;
         let program = &schedule.program;
-        require(access.mask.is_none(), NoTmaStore::Masked)?;
-        require(!access.scatters && !program.is_indirect(access), NoTmaStore::Scatters)?;
+        // The mask is made again in the layout of the store.
+        require(
+            access.mask.is_none_or(|mask| layouts.is_rematerialised(mask)),
+            NoTmaStore::Masked,
+        )?;
         // TMA stores are not ordered with the accesses of threads.
         let statements = program.function.statements();
         let accesses = statements.iter().filter_map(|statement| statement.op.access());
@@ -106,13 +112,16 @@ impl Epilogues {
 
         let ty = program.function.ty(value);
         let size = ty.dtype.size();
+        let direct = layouts.access(statement);
         let subtile = Rc::new(
             subtile(&direct.layout, direct.contiguity.axis, size).ok_or(NoTmaStore::Layout)?,
         );
-        let (exit, outcome) = match tma_store(schedule, access, &subtile, size) {
+        let (exit, outcome) = match store.by_tma(&subtile) {
             Ok(tma) => (Some(Exit::Tma(tma)), Ok(())),
             Err(reason) => {
-                let legal = program.contiguity(access, ty).filter(|_| is_uncoalesced(direct, size));
+                let is_worthwhile =
+                    matches!(statement.op, Op::Store(..)) && is_uncoalesced(direct, size);
+                let legal = program.contiguity(access, ty).filter(|_| is_worthwhile);
                 (
                     legal
                         .and_then(|legal| along_rows(&direct.layout, &subtile, legal))
@@ -130,6 +139,42 @@ impl Epilogues {
             exit,
         }));
         outcome
+    }
+}
+
+/// A store of a matrix.
+#[derive(Clone, Copy)]
+struct Candidate<'a> {
+    schedule: &'a Schedule,
+    layouts: &'a Layouts,
+    statement: &'a Statement,
+    access: &'a Access,
+    value: Value,
+    /// Whether it repeats, and must happen in order.
+    is_ordered: bool,
+}
+
+impl Candidate<'_> {
+    fn by_tma(self, subtile: &SwizzledLayout) -> Result<TmaAccess, NoTmaStore> {
+        let Candidate { schedule: Schedule { program, arch, width, .. }, access, .. } = self;
+        let ty = program.function.ty(self.value);
+        require(!program.is_indirect(access), NoTmaStore::Scatters)?;
+        require(access.mask.is_none(), NoTmaStore::Masked)?;
+        require(!self.is_ordered, NoTmaStore::InLoop)?;
+        let can_add = matches!(ty.dtype, DType::F16 | DType::BF16 | DType::F32)
+            || ty.dtype.is_integer() && ty.dtype.size() >= 4;
+        require(can_add || matches!(self.statement.op, Op::Store(..)), NoTmaStore::Type(ty.dtype))?;
+        let rows = ty.extents()[1 - subtile.inner];
+        let tma = TmaAccess::of(program, access, (subtile, rows), *arch, width)
+            .map_err(NoTmaStore::Tma)?;
+        // TMA writes 16 bytes at a time, so a row may not end within those.
+        let row_bytes = &tma.dimensions[0].size * ty.dtype.size() as i64;
+        require(row_bytes.is_multiple_of(TMA_ALIGNMENT as i64), NoTmaStore::RaggedRows)?;
+        require(
+            tma.dimensions.iter().all(|dimension| dimension.start.is_non_negative()),
+            NoTmaStore::NegativeStart,
+        )?;
+        Ok(tma)
     }
 }
 
@@ -176,24 +221,6 @@ fn subtile(layout: &Layout, inner: usize, size: usize) -> Option<SwizzledLayout>
     suits.then(|| SwizzledLayout::new(Points::new(extents), inner, size))
 }
 
-fn tma_store(
-    schedule: &Schedule,
-    access: &Access,
-    subtile: &SwizzledLayout,
-    size: usize,
-) -> Result<TmaAccess, NoTmaStore> {
-    let tma = TmaAccess::of(&schedule.program, access, subtile, schedule.arch, schedule.width)
-        .map_err(NoTmaStore::Tma)?;
-    // TMA writes 16 bytes at a time, so a row may not end within those.
-    let row_bytes = &tma.dimensions[0].size * size as i64;
-    require(row_bytes.is_multiple_of(TMA_ALIGNMENT as i64), NoTmaStore::RaggedRows)?;
-    require(
-        tma.dimensions.iter().all(|dimension| dimension.start.is_non_negative()),
-        NoTmaStore::NegativeStart,
-    )?;
-    Ok(tma)
-}
-
 /// Whether one store instruction of a warp would fill no sector.
 fn is_uncoalesced(AccessLayout { layout, contiguity }: &AccessLayout, size: usize) -> bool {
     let lanes = &layout.spread.threads.columns()[..LANE_BITS];
@@ -221,11 +248,11 @@ fn along_rows(
 impl fmt::Display for NoTmaStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            NoTmaStore::Nested => "the store is inside a loop or a branch",
+            NoTmaStore::InLoop => "the store is inside a loop, and TMA would not keep those of its iterations in order",
             NoTmaStore::Masked => {
                 "which elements are stored depends on more than the tensor's edges"
             }
-            NoTmaStore::Scatters => "it stores at loaded indices",
+            NoTmaStore::Scatters => "it stores through a tile of indices",
             NoTmaStore::OtherAccess => "the `apply` accesses the tensor elsewhere too",
             NoTmaStore::Layout => {
                 "the tile is too small for each warp to hold a rectangle of its own"
@@ -233,6 +260,7 @@ impl fmt::Display for NoTmaStore {
             NoTmaStore::RaggedRows => "the tensor's rows are no multiple of 16 bytes long",
             NoTmaStore::NegativeStart => "the tile may start before the tensor does",
             NoTmaStore::NoRoom => "the pipelines leave no shared memory for its buffers",
+            NoTmaStore::Type(dtype) => return write!(f, "TMA does not add elements of {dtype}"),
             NoTmaStore::Tma(reason) => return reason.fmt(f),
         })
     }

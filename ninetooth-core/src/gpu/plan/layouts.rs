@@ -4,21 +4,22 @@
 //! first, and then the largest group, for its loads and stores. Each layout propagates through remaps and
 //! reductions to the groups around it, so that those need no layout conversion.
 //!
-//! Values that cost nothing to compute, such as edge tests and broadcast scalars, belong to no group. They are
-//! rematerialised: each use makes them again, in the layout that it needs.
+//! Values that are [rematerialised](super::rematerialised) belong to no group.
 
 use std::cmp::Reverse;
 use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::mma::Dots;
-use crate::ir::{Contiguity, Op, Program, Statement, StatementId, Value, named_values};
-use crate::layout::{Affine, Layout, Points, Preference};
-use crate::target::{MmaKind, WARP};
+use super::mma::{Dots, OperandSource};
+use super::rematerialised;
+use crate::element::DType;
+use crate::ir::{AtomicOp, Contiguity, Op, Program, Statement, StatementId, Value, named_values};
+use crate::layout::{Affine, LANE_BITS, Layout, LinearMap, Points, Preference, bits};
+use crate::target::{Arch, Feature, MmaKind, WARP};
 
-/// A value is rematerialised through at most this many statements.
-const MAX_REMATERIALISED_DEPTH: usize = 48;
+/// A thread unpacks at most 2 to this many elements from one vector.
+const MAX_UNPACKED_BITS: usize = 5;
 
 /// Bytes that memory moves at once. A warp that touches fewer in one piece wants another layout.
 pub const SECTOR_BYTES: usize = 32;
@@ -27,8 +28,7 @@ pub const SECTOR_BYTES: usize = 32;
 pub struct Layouts {
     pub program: Rc<Program>,
     warps: usize,
-    /// For each rematerialised value, the length of the chain of statements that makes it.
-    depths: Vec<Option<usize>>,
+    is_rematerialised: Vec<bool>,
     /// Each value's parent in a union-find forest of groups.
     parents: Vec<Value>,
     /// By the root of each group.
@@ -59,21 +59,29 @@ struct Vote {
     contiguity: Contiguity,
     /// Of an element, in bytes.
     size: usize,
+    /// Whether it is an atomic that has no vectors. It then narrows no other access.
+    is_scalar: bool,
 }
 
 impl Layouts {
-    pub fn new(program: &Rc<Program>, warps: usize, dots: &Dots) -> Layouts {
+    /// With `reloads_indices`, small tables of indices are rematerialised.
+    pub fn new(
+        program: &Rc<Program>,
+        warps: usize,
+        dots: &Dots,
+        arch: Arch,
+        reloads_indices: bool,
+    ) -> Layouts {
         let count = program.function.types.len();
         let mut layouts = Layouts {
             program: program.clone(),
             warps,
-            depths: vec![None; count],
+            is_rematerialised: rematerialised::find(&program.function, reloads_indices),
             parents: (0..count).map(Value).collect(),
             layouts: vec![None; count],
             accesses: FxHashMap::default(),
         };
         let statements = program.function.statements();
-        statements.iter().for_each(|statement| layouts.classify(statement));
         statements.iter().for_each(|statement| layouts.unite(statement));
         // A parent comes before its children, so one pass makes every parent a root.
         for value in 0..count {
@@ -83,10 +91,15 @@ impl Layouts {
         for edge in statements.iter().flat_map(|statement| layouts.edges(statement)) {
             edges.entry(layouts.group(edge.from)).or_default().push(edge);
         }
-        let votes: Vec<_> = statements.iter().map(|statement| layouts.vote(statement)).collect();
-        layouts.lay_out_dots(dots, &edges);
-        layouts.lay_out_the_rest(&statements, &votes, &edges);
+        let uses = program.function.use_counts();
+        let votes: Vec<_> =
+            statements.iter().map(|statement| layouts.vote(statement, &uses, arch)).collect();
         let has_dots = dots.iter().next().is_some();
+        if has_dots {
+            layouts.lay_out_dots(dots, &edges);
+            statements.iter().for_each(|statement| layouts.lay_out_beside_dots(statement, &edges));
+        }
+        layouts.lay_out_the_rest(&statements, &votes, &edges);
         for (statement, vote) in
             statements.iter().zip(&votes).filter(|(statement, _)| statement.op.access().is_some())
         {
@@ -97,7 +110,7 @@ impl Layouts {
     }
 
     pub fn is_rematerialised(&self, value: Value) -> bool {
-        self.depths[value.0].is_some()
+        self.is_rematerialised[value.0]
     }
 
     pub fn layout(&self, value: Value) -> Rc<Layout> {
@@ -118,8 +131,45 @@ impl Layouts {
         for dot in dots.iter() {
             self.propagate(dot.result, Layout::clone(&dot.layout), edges);
         }
-        for dot in dots.iter().filter(|dot| dot.kind != MmaKind::Fma) {
+        for dot in dots
+            .iter()
+            .filter(|dot| dot.kind != MmaKind::Fma && dot.left.source != OperandSource::Temporary)
+        {
             self.propagate(dot.left.value, dot.operand_layout(0), edges);
+        }
+    }
+
+    /// A barrier would make the warpgroups wait for each other, so a transpose stays in the threads that have its
+    /// source, and each warp reduces a small mask by itself.
+    fn lay_out_beside_dots(&mut self, statement: &Statement, edges: &ByGroup<Edge>) {
+        let program = self.program.clone();
+        let Some(&result) = statement.results.first() else { return };
+        if let Some(source) = program.function.transposed(result, &statement.op)
+            && let Some(layout) = self.layouts[self.group(source).0].clone()
+        {
+            let flip = |&bit: &u64| {
+                self.points(result).point(&[1, 0].map(|axis| layout.tile.coordinate(bit, axis)))
+            };
+            let threads =
+                LinearMap::new(layout.spread.threads.columns().iter().map(flip).collect());
+            Layout::new(self.points(result), threads)
+                .into_iter()
+                .for_each(|flipped| self.propagate(result, flipped, edges));
+        }
+        if let Op::Reduce { axis, inputs, .. } = &statement.op
+            && inputs.iter().all(|&input| self.is_rematerialised(input))
+            && program.function.ty(inputs[0]).elements() <= rematerialised::MAX_INDICES
+        {
+            let in_warp = Layout::coalesced(
+                self.points(inputs[0]),
+                1,
+                Preference { axis: *axis, width: 8, reduces: true },
+            );
+            let mut threads = in_warp.spread.threads.columns().to_vec();
+            threads.resize(LANE_BITS + self.warps.ilog2() as usize, 0);
+            Layout::new(in_warp.tile, LinearMap::new(threads))
+                .into_iter()
+                .for_each(|layout| self.propagate(inputs[0], layout, edges));
         }
     }
 
@@ -151,6 +201,8 @@ impl Layouts {
             if self.layouts[group.0].is_none() {
                 let mut preference =
                     self.preference(tile, votes_by_group.get(&group).map_or(&[], Vec::as_slice));
+                let unpacked = self.unpacked_width(tile, preference.axis, edges, &votes_by_group);
+                preference.width = preference.width.max(unpacked);
                 preference.reduces = reductions.contains(&(preference.axis, ty(tile).extents()));
                 self.propagate(
                     tile,
@@ -159,6 +211,45 @@ impl Layouts {
                 );
             }
         }
+    }
+
+    /// If neighbours along an axis are unpacked from one element of a load, how many come from one of its vectors.
+    fn unpacked_width(
+        &self,
+        tile: Value,
+        axis: usize,
+        edges: &ByGroup<Edge>,
+        votes: &ByGroup<&Vote>,
+    ) -> usize {
+        // For a group that the tile comes from, what the lowest bits along the axis are there.
+        let mut pending = vec![(
+            self.group(tile),
+            Vec::from_iter(bits(self.points(tile).axis(axis)).take(MAX_UNPACKED_BITS)),
+        )];
+        let mut seen = FxHashSet::default();
+        let mut widest = 1;
+        while let Some((group, images)) = pending.pop() {
+            let shared = images.iter().take_while(|&&image| image == 0).count();
+            for vote in votes.get(&group).into_iter().flatten().filter(|_| shared > 0) {
+                let vector = bits(self.points(vote.tile).axis(vote.contiguity.axis))
+                    .take(vote.contiguity.width.ilog2() as usize);
+                let in_vector =
+                    vector.zip(&images[shared..]).take_while(|(bit, image)| bit == *image).count();
+                widest = widest.max(if in_vector > 0 { 1 << (shared + in_vector) } else { 1 });
+            }
+            for edge in edges
+                .get(&group)
+                .into_iter()
+                .flatten()
+                .filter(|edge| seen.insert(self.group(edge.to)))
+            {
+                pending.push((
+                    self.group(edge.to),
+                    images.iter().map(|&image| edge.map.linear.apply(image)).collect(),
+                ));
+            }
+        }
+        widest
     }
 
     /// An access uses its tile's layout, unless that is uncoalesced and a conversion is affordable.
@@ -180,24 +271,6 @@ impl Layouts {
 
     fn coalesced(&self, tile: Value, votes: &[&Vote]) -> Rc<Layout> {
         Rc::new(Layout::coalesced(self.points(tile), self.warps, self.preference(tile, votes)))
-    }
-
-    /// Decides whether a statement's result is rematerialised.
-    fn classify(&mut self, statement: &Statement) {
-        let is_single = |value: Value| self.program.function.ty(value).is_single();
-        let depth = |&value: &Value| self.depths[value.0].or_else(|| is_single(value).then_some(0));
-        let below = match &statement.op {
-            Op::Constant(_) | Op::Scalar(_) | Op::Index(_) | Op::Test(_) => Some(0),
-            // A scalar is computed once, where it stands.
-            Op::Map(..) if is_single(statement.results[0]) => None,
-            op if op.is_pure() => {
-                op.operands().iter().try_fold(0, |most, value| Some(depth(value)?.max(most)))
-            }
-            _ => None,
-        };
-        if let Some(below) = below.filter(|&below| below < MAX_REMATERIALISED_DEPTH) {
-            self.depths[statement.results[0].0] = Some(below + 1);
-        }
     }
 
     /// Puts the values that a statement needs in one layout into one group.
@@ -274,15 +347,19 @@ impl Layouts {
         edges
     }
 
-    fn vote(&self, statement: &Statement) -> Option<Vote> {
+    fn vote(&self, statement: &Statement, uses: &[usize], arch: Arch) -> Option<Vote> {
         let access = statement.op.access()?;
         let tile = accessed(statement);
         let ty = self.program.function.ty(tile);
         let mut contiguity = self.program.contiguity(access, ty)?;
-        if let Op::Atomic(..) = statement.op {
-            contiguity.width = 1;
+        let mut is_scalar = false;
+        if let Op::Atomic(op, ..) = statement.op {
+            let has_vectors = arch.has(Feature::VectorReduction)
+                && matches!(ty.dtype, DType::F16 | DType::BF16 | DType::F32);
+            is_scalar = !has_vectors || op != AtomicOp::Add || uses[tile.0] > 0;
+            contiguity.width = if is_scalar { 1 } else { contiguity.width };
         }
-        Some(Vote { tile, contiguity, size: ty.dtype.size() })
+        Some(Vote { tile, contiguity, size: ty.dtype.size(), is_scalar })
     }
 
     fn preference(&self, tile: Value, votes: &[&Vote]) -> Preference {
@@ -294,7 +371,8 @@ impl Layouts {
         let axis = (0..extents.len()).max_by_key(weight).unwrap_or(0);
         let along = || votes.iter().filter(|vote| vote.contiguity.axis == axis);
         // Under a wider run, an access that cannot be as wide would leave gaps between the lanes.
-        let narrow = along().filter(|vote| vote.contiguity.width * vote.size < 16);
+        let narrow =
+            along().filter(|vote| vote.contiguity.width * vote.size < 16 && !vote.is_scalar);
         let width = |vote: &&Vote| vote.contiguity.width;
         let width = narrow.map(width).min().or(along().map(width).max()).unwrap_or(4);
         Preference { axis, width, reduces: false }

@@ -1,4 +1,8 @@
 //! Chooses the instruction for each `dot`, and the layout of its accumulator.
+//!
+//! Tensor cores take only their left operand from registers. Where the right one is better there, because it is
+//! computed or because `wgmma` cannot read it as it lies, the operands are *swapped*: the instructions make the
+//! transpose of the result. Only the accumulator's layout shows that.
 
 use std::fmt;
 use std::rc::Rc;
@@ -7,10 +11,10 @@ use super::require;
 use super::schedule::Schedule;
 use crate::element::DType;
 use crate::ir::{Op, Statement, StatementId, Value};
-use crate::layout::{Layout, Points};
+use crate::layout::{LANE_BITS, Layout, Points};
 use crate::target::{MMA_K_BYTES, MmaInstruction, MmaKind};
 
-/// How one `dot` runs: `result = addend + left * right`.
+/// How one `dot` runs. Left and right, rows and columns, and M and N are those of the instruction.
 pub struct Dot {
     pub statement: StatementId,
     pub result: Value,
@@ -19,6 +23,8 @@ pub struct Dot {
     pub addend: Value,
     /// M, N and K.
     pub shape: [usize; 3],
+    /// Whether the instruction's left operand is the `dot`'s right one.
+    pub is_swapped: bool,
     pub kind: MmaKind,
     /// The type that the instruction reads the operands as.
     pub dtype: DType,
@@ -39,6 +45,8 @@ pub struct Operand {
 pub enum OperandSource {
     /// A stage of a pipeline.
     Pipeline,
+    /// Registers that threads fill from a stage, for a left operand that `wgmma` cannot transpose.
+    PipelineThroughRegisters,
     /// The registers that it was computed in. Only the left operand on tensor cores can stay there.
     Registers,
     /// A temporary buffer in shared memory, which the consumers write before a barrier.
@@ -58,7 +66,7 @@ pub enum NoMma {
         needed: usize,
         given: usize,
     },
-    /// An operand of this type is not contiguous along K in memory.
+    /// The right operand has this type, and is not contiguous along K in memory.
     Transposed(DType),
 }
 
@@ -106,16 +114,36 @@ impl Dot {
         [self.left, self.right]
     }
 
-    /// The layout in which tensor cores take the left (0) or right (1) operand from registers.
-    pub fn operand_layout(&self, side: usize) -> Layout {
-        let [m, n, k] = self.shape;
-        let extents = if side == 0 { vec![m, k] } else { vec![k, n] };
-        self.layout.of_mma_operand(side, Points::new(extents), self.dtype.size())
+    pub fn has_temporary(&self) -> bool {
+        self.operands().iter().any(|operand| operand.source == OperandSource::Temporary)
     }
 
-    /// Where along an axis each of a thread's 16x8 fragments of the accumulator starts.
-    pub fn fragment_corners(&self, axis: usize) -> Vec<usize> {
-        self.layout.register_coordinates(axis).into_iter().step_by(2).collect()
+    /// The axis along which the rows (0) or the columns (1) run, both in the accumulator and in that side's operand.
+    pub fn axis(&self, side: usize) -> usize {
+        side ^ usize::from(self.is_swapped)
+    }
+
+    /// M, N and K as the user has them.
+    pub fn written_shape(&self) -> [usize; 3] {
+        [self.shape[self.axis(0)], self.shape[self.axis(1)], self.shape[2]]
+    }
+
+    /// The layout in which tensor cores take the left (0) or right (1) operand from registers.
+    pub fn operand_layout(&self, side: usize) -> Layout {
+        let mut extents = vec![self.shape[2]; 2];
+        extents[self.axis(side)] = self.shape[side];
+        self.layout.of_mma_operand(self.axis(side), Points::new(extents), self.dtype.size())
+    }
+
+    /// The row (0) or the column (1) at which each of a thread's 16x8 fragments of the accumulator starts.
+    pub fn fragment_corners(&self, side: usize) -> Vec<usize> {
+        self.layout.register_coordinates(self.axis(side)).into_iter().step_by(2).collect()
+    }
+
+    /// Whether several warps, or warpgroups, need the same rows of the left operand.
+    pub fn divides_columns(&self) -> bool {
+        let warp_bits = &self.layout.spread.threads.columns()[LANE_BITS..];
+        warp_bits.iter().any(|bit| bit & self.layout.tile.axis(self.axis(1)) != 0)
     }
 
     /// How many fragments side by side one `wgmma` covers: those that are adjacent, up to 256 columns.
@@ -128,7 +156,7 @@ impl Dot {
 
     /// The rows and columns of the accumulator that one thread has elements of.
     pub fn thread_extents(&self) -> [usize; 2] {
-        [0, 1].map(|axis| self.layout.register_coordinates(axis).len())
+        [0, 1].map(|side| self.layout.register_coordinates(self.axis(side)).len())
     }
 }
 
@@ -143,54 +171,88 @@ struct Problem {
     dtype: DType,
     reduced_precision: bool,
     shape: [usize; 3],
-    /// Whether no operand lies in a pipeline with its other axis contiguous.
-    is_k_major: bool,
+    /// Whether the right operand lies in a pipeline with N contiguous.
+    is_n_major: bool,
 }
 
 impl Chooser<'_> {
     fn dot(&self, statement: &Statement) -> Option<Dot> {
-        let Op::Dot { operands: [left, right, addend], reduced_precision } = statement.op else {
+        let as_written = self.oriented(statement, false)?;
+        let may_swap = self.schedule.flow.is_alone(as_written.statement)
+            && as_written.left.source != OperandSource::Registers;
+        let is_hindered = as_written.right.source == OperandSource::Temporary
+            || as_written.refused.iter().any(|(_, reason)| matches!(reason, NoMma::Transposed(_)));
+        let swapped = (may_swap && is_hindered).then(|| self.oriented(statement, true)).flatten();
+        let is_better = |swapped: &Dot| {
+            swapped.right.source == OperandSource::Pipeline
+                && swapped.kind != MmaKind::Fma
+                && (swapped.refused.len(), swapped.has_temporary())
+                    < (as_written.refused.len(), as_written.has_temporary())
+        };
+        Some(swapped.filter(is_better).unwrap_or(as_written))
+    }
+
+    fn oriented(&self, statement: &Statement, is_swapped: bool) -> Option<Dot> {
+        let Op::Dot { operands: [a, b, addend], reduced_precision } = statement.op else {
             return None;
         };
         let function = &self.schedule.program.function;
         let extents = function.ty(addend).extents();
+        let [row_axis, column_axis] = if is_swapped { [1, 0] } else { [0, 1] };
+        let [left, right] = if is_swapped { [b, a] } else { [a, b] };
         let contiguous_axis =
             |operand| self.schedule.pipelined(operand).map(|load| load.layout.inner);
         let problem = Problem {
-            dtype: function.ty(left).dtype,
+            dtype: function.ty(a).dtype,
             reduced_precision,
-            shape: [extents[0], extents[1], function.ty(left).extents()[1]],
-            is_k_major: contiguous_axis(left) != Some(0) && contiguous_axis(right) != Some(1),
+            shape: [extents[row_axis], extents[column_axis], function.ty(a).extents()[1]],
+            is_n_major: contiguous_axis(right) == Some(column_axis),
         };
         let mut refused = Vec::new();
         let (kind, dtype) =
             self.instruction(&problem, &mut refused).unwrap_or((MmaKind::Fma, problem.dtype));
+        let tile = Points::new(extents);
         let layout = match kind {
             MmaKind::Fma => {
                 // A thread reads several columns of the right operand at once, if those are neighbours.
                 let run =
                     if contiguous_axis(right) == Some(0) { 1 } else { (16 / dtype.size()).min(4) };
-                Layout::of_fma_accumulator(Points::new(extents), run, self.warps)
+                Layout::of_fma_accumulator(tile, run, self.warps)
             }
-            _ => {
-                Layout::of_mma_accumulator(Points::new(extents), kind, self.warps, self.whole_rows)
+            _ => Layout::of_mma_accumulator(
+                tile,
+                row_axis,
+                kind,
+                self.warps,
+                self.whole_rows || is_swapped,
+            ),
+        };
+        let is_wgmma = kind == MmaKind::Wgmma;
+        let left_source = match contiguous_axis(left) {
+            Some(axis) if axis == row_axis && is_wgmma && dtype.size() != 2 => {
+                OperandSource::PipelineThroughRegisters
             }
+            Some(_) => OperandSource::Pipeline,
+            None if kind == MmaKind::Fma => OperandSource::Temporary,
+            // It has to change hands through shared memory anyway, where `wgmma` can read it.
+            None if is_wgmma
+                && dtype.size() == 2
+                && self.schedule.flow.is_transposed_result(left) =>
+            {
+                OperandSource::Temporary
+            }
+            None => OperandSource::Registers,
         };
-        let operand = |value, may_stay_in_registers| {
-            let source = match self.schedule.pipelined(value) {
-                Some(_) => OperandSource::Pipeline,
-                None if may_stay_in_registers => OperandSource::Registers,
-                None => OperandSource::Temporary,
-            };
-            Operand { value, source }
-        };
+        let right_source =
+            contiguous_axis(right).map_or(OperandSource::Temporary, |_| OperandSource::Pipeline);
         Some(Dot {
             statement: statement.id,
             result: statement.results[0],
-            left: operand(left, kind != MmaKind::Fma),
-            right: operand(right, false),
+            left: Operand { value: left, source: left_source },
+            right: Operand { value: right, source: right_source },
             addend,
             shape: problem.shape,
+            is_swapped,
             kind,
             dtype,
             layout: Rc::new(layout),
@@ -220,7 +282,7 @@ impl Chooser<'_> {
         instruction: &'static MmaInstruction,
         problem: &Problem,
     ) -> Result<DType, NoMma> {
-        let Problem { dtype, reduced_precision, shape, is_k_major } = *problem;
+        let Problem { dtype, reduced_precision, shape, is_n_major } = *problem;
         let read_as = match dtype {
             // Fragments of fp8 are widened in registers where the instruction does not take them.
             DType::F8E4M3 | DType::F8E5M2 if !instruction.operands.contains(&dtype) => DType::F16,
@@ -239,7 +301,7 @@ impl Chooser<'_> {
         )?;
         // `wgmma` transposes only 16-bit elements.
         require(
-            instruction.kind != MmaKind::Wgmma || size == 2 || is_k_major,
+            instruction.kind != MmaKind::Wgmma || size == 2 || !is_n_major,
             NoMma::Transposed(dtype),
         )?;
         Ok(read_as)
@@ -270,7 +332,7 @@ impl fmt::Display for NoMma {
             }
             NoMma::Transposed(dtype) => write!(
                 f,
-                "operands of {dtype} must be contiguous along K: store the left one as [M, K] and the right one \
+                "it cannot transpose a right operand of {dtype}, and the operands cannot change places: store that one \
                  as [N, K]"
             ),
         }

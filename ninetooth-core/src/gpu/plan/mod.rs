@@ -20,21 +20,25 @@ mod accesses;
 mod async_mma;
 mod consumer;
 mod epilogue;
+mod flow;
 mod layouts;
 mod mma;
 mod outline;
+mod pages;
 mod pipelines;
 mod prefetch;
 mod print;
 mod producer;
 mod refusals;
 pub mod registers;
+mod rematerialised;
 mod schedule;
 mod slice;
 pub mod smem;
 mod steps;
 mod tile_scheduler;
 mod tma;
+mod windows;
 
 use std::rc::Rc;
 
@@ -45,13 +49,17 @@ pub use epilogue::{Epilogue, Exit};
 pub use layouts::{AccessLayout, Layouts, accessed};
 pub use mma::{Dot, Dots, OperandSource};
 pub use outline::{Outline, Overlap, PRODUCER_WARPS};
+pub use pages::Pages;
+pub use pipelines::PartialTma;
 pub use pipelines::{Pipeline, PipelinedLoad};
 pub use prefetch::Prefetch;
 pub use print::{Region, counted};
 pub use refusals::{FastPath, Refusal};
 pub use schedule::Schedule;
 pub use steps::{Loop, Step};
+pub use tile_scheduler::Compaction;
 pub use tma::TmaAccess;
+pub use windows::Windows;
 
 use crate::config::LaunchSettings;
 use crate::ir::{Op, Program, Statement, StatementId, TileType};
@@ -95,7 +103,13 @@ impl KernelPlan {
         let dots = Dots::new(&schedule, settings.warps);
         let outline = Outline::new(&schedule, &dots, settings, shared_limit);
         smem::ensure_fits(outline.memory.end, shared_limit)?;
-        let layouts = Layouts::new(&schedule.program, settings.warps, &dots);
+        let layouts = Layouts::new(
+            &schedule.program,
+            settings.warps,
+            &dots,
+            schedule.arch,
+            schedule.program.function.has_dot(),
+        );
         let consumer::ConsumerSteps { steps, not_overlapped } =
             consumer::steps(&schedule, &outline, &dots, &layouts);
         let epilogues = Epilogues::new(&schedule, &layouts);
@@ -149,7 +163,9 @@ impl KernelPlan {
     /// About how many registers a thread needs. Only ptxas has the count.
     pub fn estimated_registers(&self) -> usize {
         let needed = match self.dots.iter().next() {
-            Some(_) => registers::needed_with_dots(&self.schedule, &self.dots),
+            Some(_) => {
+                registers::needed_with_dots(&self.schedule, &self.dots, self.outline.settings.warps)
+            }
             None => registers::Pressure::of(&self.program().function)
                 .needed(self.outline.settings.warps),
         };
@@ -182,6 +198,9 @@ impl KernelPlan {
 }
 
 fn plan_producers(schedule: &Schedule, outline: &Outline) -> Role {
+    let has_pages = schedule
+        .pipelined_loads()
+        .any(|load| matches!(load.partial_tma, Some(PartialTma::Pages(_))));
     let Program { grid, tensors, .. } = &*schedule.program;
     let program = Program {
         function: schedule.producer.clone(),
@@ -189,7 +208,13 @@ fn plan_producers(schedule: &Schedule, outline: &Outline) -> Role {
         tensors: tensors.clone(),
     };
     Role {
-        layouts: Layouts::new(&Rc::new(program), outline.active_producers, &Dots::default()),
+        layouts: Layouts::new(
+            &Rc::new(program),
+            outline.active_producers,
+            &Dots::default(),
+            schedule.arch,
+            has_pages,
+        ),
         steps: producer::steps(schedule, &schedule.producer.body),
     }
 }
@@ -208,7 +233,15 @@ fn load_routes(
             Route::of_pipelined_load(&schedule.program, load, access, threads, outline.cluster),
         ))
     };
-    schedule.producer.statements().into_iter().filter_map(route).collect()
+    let mut routes: Vec<_> = schedule.producer.statements().into_iter().filter_map(route).collect();
+    for load in schedule.pipelined_loads() {
+        let original = load.transpose_of.and_then(|value| schedule.pipelined(value));
+        let shared = routes.iter().find(|(statement, _)| {
+            original.is_some_and(|original| original.statement == *statement)
+        });
+        routes.extend(shared.map(|&(_, route)| (load.statement, route)));
+    }
+    routes
 }
 
 /// One thread holds all the odd factors of a tile's extents, so their product is bounded.

@@ -18,7 +18,7 @@ pub struct Outline {
     pub settings: LaunchSettings,
     /// The consumers, and any producers.
     pub block_warps: usize,
-    /// The producer warps that have work. One is enough to issue TMA loads.
+    /// The producer warps that have work. One is enough to issue TMA loads, and to copy side loads.
     pub active_producers: usize,
     /// The blocks of a cluster: 1, unless they have loads to share.
     pub cluster: usize,
@@ -45,13 +45,13 @@ impl Outline {
         shared_limit: usize,
     ) -> Outline {
         let is_specialised = schedule.is_warp_specialised();
-        let is_all_tma = schedule.pipelines.iter().all(Pipeline::is_all_tma);
+        let needs_one_warp = schedule.pipelines.iter().all(Pipeline::needs_one_warp);
         let skews = schedule.chains.iter().any(|chain| skew_under(chain, dots, settings).is_ok());
         let splits_registers = is_specialised && schedule.arch.has(Feature::SetMaxNReg);
         Outline {
             settings,
             block_warps: settings.warps + if is_specialised { PRODUCER_WARPS } else { 0 },
-            active_producers: match (is_specialised, is_all_tma) {
+            active_producers: match (is_specialised, needs_one_warp) {
                 (false, _) => 0,
                 (true, true) => 1,
                 (true, false) => PRODUCER_WARPS,
@@ -62,9 +62,9 @@ impl Outline {
                 true if settings.overlap > 2 && settings.warps > WARPGROUP => Overlap::PingPong,
                 true => Overlap::Skewed,
             },
-            register_split: RegisterSplit::new(settings.warps, is_all_tma)
+            register_split: RegisterSplit::new(settings.warps, needs_one_warp)
                 .filter(|_| splits_registers),
-            memory: PipelineMemory::new(schedule, settings.stages, shared_limit),
+            memory: PipelineMemory::new(schedule, dots, settings.stages, shared_limit),
         }
     }
 
@@ -75,6 +75,7 @@ impl Outline {
             stages: if self.active_producers > 0 { self.settings.stages } else { 1 },
             cluster: self.cluster,
             overlap: self.overlap as usize + 1,
+            splits: self.settings.splits,
         }
     }
 

@@ -6,17 +6,25 @@
 
 use std::fmt;
 
+use super::pages::Pages;
 use super::require;
 use super::slice::slice;
 use super::tma::{NoTma, TmaAccess};
+use super::windows::Windows;
 use crate::ir::{
-    Block, Function, IndexWidth, Op, Program, Statement, StatementId, Value, named_values,
+    Access, Block, Function, IndexWidth, Op, Program, Statement, StatementId, Value, named_values,
 };
 use crate::layout::{Points, SwizzledLayout};
+use crate::symbolic::{Expr, Symbol, Var};
 use crate::target::{Arch, Feature};
 
-/// A load that is no operand of a `dot` is worth pipelining from this many bytes on.
-const WORTHWHILE_BYTES: usize = 1024;
+/// A load that is no operand of a `dot` is worth a pipeline of its own from this many bytes on.
+const LARGE_BYTES: usize = 1024;
+
+/// A side load, such as that of scales, shares the stage of larger tiles. It has at least so many elements, and at
+/// most so many bytes.
+const MIN_SIDE_ELEMENTS: usize = 16;
+const MAX_SIDE_BYTES: usize = 2048;
 
 pub struct Pipeline {
     /// In the program's order.
@@ -35,10 +43,21 @@ pub struct PipelinedLoad {
     /// The bytes that a thread can fetch at once.
     pub vector_bytes: usize,
     pub tma: Result<TmaAccess, NoTma>,
+    /// Where that is refused, a way in which TMA can still load most tiles.
+    pub partial_tma: Option<PartialTma>,
     /// Whether all blocks of a cluster load the same tile, so that each fetches its share for all.
     pub multicast: bool,
-    /// Whether anything but a `dot` reads it, so that consumers copy it to registers.
-    pub in_registers: bool,
+    pub is_operand: bool,
+    /// If anything but a `dot` reads it, the statement before which consumers copy it to registers.
+    pub read_at: Option<StatementId>,
+    /// An earlier load of the pipeline whose transpose this is. They then share their place in a stage.
+    pub transpose_of: Option<Value>,
+}
+
+/// Whether TMA can load a tile is decided at run time. The producers' threads copy those that it cannot.
+pub enum PartialTma {
+    Windows(Windows),
+    Pages(Pages),
 }
 
 /// Why the load of a `dot`'s operand is made by the consumers, who then wait for it.
@@ -49,7 +68,31 @@ pub enum NotPipelined {
     UsedAsAddress,
 }
 
+impl PartialTma {
+    /// Threads copy only the last tile of a paged sequence, so they can afford to wait for it, and to make the proxy
+    /// fence themselves. They may copy every tile of a convolution.
+    pub fn needs_consumer_fence(&self) -> bool {
+        matches!(self, PartialTma::Windows(_))
+    }
+}
+
 impl PipelinedLoad {
+    /// Whether threads write it in a way that `wgmma` sees only after a proxy fence.
+    pub fn needs_consumer_fence(&self) -> bool {
+        self.is_operand
+            && self.tma.is_err()
+            && self.partial_tma.as_ref().is_none_or(PartialTma::needs_consumer_fence)
+    }
+
+    fn is_side_load(&self) -> bool {
+        !self.is_operand && self.layout.bytes <= MAX_SIDE_BYTES
+    }
+
+    /// Whether TMA loads any of its tiles.
+    pub fn has_tma(&self) -> bool {
+        self.tma.is_ok() || self.partial_tma.is_some()
+    }
+
     /// Whether it has two halves that are each a whole number of swizzle periods.
     pub fn can_multicast(&self) -> bool {
         self.tma.is_ok() && self.layout.rows().is_multiple_of(16)
@@ -57,8 +100,27 @@ impl PipelinedLoad {
 }
 
 impl Pipeline {
+    /// The loads that have a place of their own in a stage.
+    pub fn fetched(&self) -> impl Iterator<Item = &PipelinedLoad> {
+        self.loads.iter().filter(|load| load.transpose_of.is_none())
+    }
+
     pub fn stage_bytes(&self) -> usize {
-        self.loads.iter().map(|load| load.layout.bytes).sum()
+        self.fetched().map(|load| load.layout.bytes).sum()
+    }
+
+    /// Of a load's tile within a stage.
+    pub fn offset(&self, load: &PipelinedLoad) -> usize {
+        let value = load.transpose_of.unwrap_or(load.value);
+        self.fetched()
+            .take_while(|earlier| earlier.value != value)
+            .map(|earlier| earlier.layout.bytes)
+            .sum()
+    }
+
+    /// Whether one warp can fill it: threads copy nothing but side loads.
+    pub fn needs_one_warp(&self) -> bool {
+        self.loads.iter().all(|load| load.tma.is_ok() || load.is_side_load()) && self.has_tma()
     }
 
     pub fn is_all_tma(&self) -> bool {
@@ -66,7 +128,7 @@ impl Pipeline {
     }
 
     pub fn has_tma(&self) -> bool {
-        self.loads.iter().any(|load| load.tma.is_ok())
+        self.loads.iter().any(PipelinedLoad::has_tma)
     }
 }
 
@@ -77,7 +139,7 @@ pub struct Found {
     pub refused: Vec<(StatementId, NotPipelined)>,
 }
 
-pub fn find(program: &Program, arch: Arch, width: IndexWidth) -> Found {
+pub fn find(program: &Program, arch: Arch, width: &IndexWidth) -> Found {
     let function = &program.function;
     if !arch.has(Feature::AsyncCopy) || !function.has_dot() {
         return Found::default();
@@ -89,7 +151,9 @@ pub fn find(program: &Program, arch: Arch, width: IndexWidth) -> Found {
         }
     }
     let uses = function.use_counts();
-    let mut finder = Finder { program, arch, width, operand_uses, uses, found: Found::default() };
+    let definitions = function.definitions();
+    let mut finder =
+        Finder { program, arch, width, definitions, operand_uses, uses, found: Found::default() };
     finder.visit(&function.body, false);
     finder.found
 }
@@ -97,14 +161,15 @@ pub fn find(program: &Program, arch: Arch, width: IndexWidth) -> Found {
 /// What the producers run.
 pub fn producer_function(function: &Function, pipelines: &[Pipeline]) -> Function {
     let loads: Vec<_> =
-        pipelines.iter().flat_map(|pipeline| &pipeline.loads).map(|load| load.value).collect();
+        pipelines.iter().flat_map(Pipeline::fetched).map(|load| load.value).collect();
     Function { types: function.types.clone(), body: slice(function, &loads).unwrap_or_default() }
 }
 
 struct Finder<'a> {
     program: &'a Program,
     arch: Arch,
-    width: IndexWidth,
+    width: &'a IndexWidth,
+    definitions: Vec<Option<&'a Op>>,
     /// For each value, its uses as an operand of a `dot`, and all its uses.
     operand_uses: Vec<usize>,
     uses: Vec<usize>,
@@ -115,7 +180,36 @@ struct Finder<'a> {
 struct Group {
     first: usize,
     last: usize,
-    loads: Vec<PipelinedLoad>,
+    /// Each with its own place.
+    loads: Vec<(usize, PipelinedLoad)>,
+}
+
+impl Group {
+    /// Consumers must not wait for a load that the producers reach only after a loop, or after other loads in a
+    /// branch.
+    fn can_join(&self, other: &Group, statements: &[Statement]) -> bool {
+        let places = || self.loads.iter().chain(&other.loads).map(|&(place, _)| place);
+        let last_load = places().max().unwrap_or(0);
+        let mut is_straight = true;
+        for statement in &statements[self.first.min(other.first).min(last_load)..last_load] {
+            for block in statement.op.blocks() {
+                is_straight &= !matches!(statement.op, Op::For { .. } | Op::While { .. });
+                block.walk(&mut |inner| is_straight &= inner.op.is_pure());
+            }
+        }
+        is_straight
+    }
+
+    fn join(&mut self, other: Group) {
+        self.first = self.first.min(other.first);
+        self.last = self.last.max(other.last);
+        self.loads.extend(other.loads);
+        self.loads.sort_by_key(|&(place, _)| place);
+    }
+
+    fn has_only_side_loads(&self) -> bool {
+        self.loads.iter().all(|(_, load)| load.is_side_load())
+    }
 }
 
 impl Finder<'_> {
@@ -130,31 +224,74 @@ impl Finder<'_> {
             let reads = |statement: &Statement| statement.uses().contains(&load.value);
             let Some(first) = statements.iter().position(reads) else { continue };
             // Only a `dot` reads the stage itself. Any other tile goes to registers at its first use.
-            let is_operand = self.operand_uses[load.value.0] > 0;
-            let last = statements.iter().rposition(reads).filter(|_| is_operand).unwrap_or(first);
-            let can_join = |group: &&mut Group| {
-                // Consumers must not wait for a load that the producers reach only after a loop.
-                let between = &statements[group.first.min(place)..place];
-                let is_straight = between.iter().all(|statement| statement.op.blocks().is_empty());
-                first <= group.last && group.first <= last && is_straight
-            };
-            match groups.iter_mut().find(can_join) {
-                Some(group) => {
-                    group.first = group.first.min(first);
-                    group.last = group.last.max(last);
-                    group.loads.push(load);
-                }
-                None => groups.push(Group { first, last, loads: vec![load] }),
-            }
+            let last =
+                statements.iter().rposition(reads).filter(|_| load.is_operand).unwrap_or(first);
+            self.add(Group { first, last, loads: vec![(place, load)] }, &mut groups, statements);
         }
-        self.found.pipelines.extend(groups.into_iter().map(|Group { first, last, loads }| {
-            Pipeline {
-                loads,
-                first_use: statements[first].id,
-                last_use: statements[last].id,
-                in_loop,
-            }
-        }));
+        attach_side_loads(&mut groups, block);
+        self.found
+            .pipelines
+            .extend(groups.into_iter().map(|group| self::pipeline(group, statements, in_loop)));
+    }
+
+    /// Puts a group of one load with the load that it is the transpose of, or else with those that are live with it.
+    fn add(&self, mut new: Group, groups: &mut Vec<Group>, statements: &[Statement]) {
+        let form =
+            |(place, load): &(usize, PipelinedLoad)| self.row_major(&statements[*place], load);
+        let own = form(&new.loads[0]);
+        let original = groups.iter().enumerate().find_map(|(index, group)| {
+            let (_, load) = group.loads.iter().find(|load| own.is_some() && form(load) == own)?;
+            group.can_join(&new, statements).then_some((index, load.value))
+        });
+        new.loads[0].1.transpose_of = original.map(|(_, value)| value);
+        let overlaps = |group: &Group| {
+            new.first <= group.last && group.first <= new.last && group.can_join(&new, statements)
+        };
+        match original.map(|(index, _)| index).or_else(|| groups.iter().position(overlaps)) {
+            Some(index) => groups[index].join(new),
+            None => groups.push(new),
+        }
+    }
+
+    /// A load of a matrix, with its contiguous axis last. A tile and its transpose give the same.
+    fn row_major(
+        &self,
+        statement: &Statement,
+        load: &PipelinedLoad,
+    ) -> Option<(Access, [usize; 2])> {
+        let access = statement.op.access().filter(|_| load.layout.tile.rank() == 2)?;
+        let extents = load.layout.tile.extents();
+        let inner = load.layout.inner;
+        let reorder = |exprs: &[Expr]| {
+            let replace = |symbol: &Symbol| {
+                let var = match symbol.var {
+                    Var::Element(axis) => Var::Element(usize::from(axis == inner)),
+                    Var::Value(value) if inner == 0 => {
+                        Var::Value(self.transposed_source(Value(value))?.0)
+                    }
+                    _ => return None,
+                };
+                Some(Expr::symbol(var, &symbol.lower, &symbol.upper))
+            };
+            exprs.iter().map(|expr| expr.substitute(&replace)).collect()
+        };
+        let mut named = access.coordinates.iter().chain(&access.guards).flat_map(named_values);
+        let is_known = |value| {
+            inner == 1
+                || self.program.function.ty(value).is_single()
+                || self.transposed_source(value).is_some()
+        };
+        let reordered = Access {
+            coordinates: reorder(&access.coordinates),
+            guards: reorder(&access.guards),
+            owner: None,
+            ..*access
+        };
+        named.all(is_known).then(|| (reordered.simplified(), [extents[1 - inner], extents[inner]]))
+    }
+
+    fn transposed_source(&self, value: Value) -> Option<Value> {
+        self.program.function.transposed(value, self.definitions[value.0]?)
     }
 
     fn pipelined(
@@ -170,27 +307,56 @@ impl Finder<'_> {
         let size = ty.dtype.size();
         let contiguity = self.program.contiguity(access, ty);
         let vector_bytes = size * contiguity.map_or(1, |along| along.width);
-        let is_streamed = in_loop
-            && block.has_dot()
-            && ty.elements() * size >= WORTHWHILE_BYTES
-            && vector_bytes == 16;
-        if ty.shape.len() != 2 || self.operand_uses[value.0] == 0 && !is_streamed {
+        let is_operand = self.operand_uses[value.0] > 0;
+        let is_worthwhile = match ty.elements() * size {
+            LARGE_BYTES.. if vector_bytes == 16 => true,
+            // `cp.async` moves no less.
+            ..=MAX_SIDE_BYTES => {
+                vector_bytes >= 4
+                    && ty.elements() >= MIN_SIDE_ELEMENTS
+                    && !self.program.is_indirect(access)
+            }
+            _ => false,
+        };
+        let is_streamed =
+            in_loop && block.has_dot() && is_worthwhile && (1..=2).contains(&ty.shape.len());
+        if !is_operand && !is_streamed {
             return None;
         }
         if let Err(reason) = self.check(value, block) {
-            self.found.refused.push((statement.id, reason));
+            // A table of indices is as well where it is.
+            let is_missed = is_operand || reason != NotPipelined::UsedAsAddress;
+            self.found.refused.extend(is_missed.then_some((statement.id, reason)));
             return None;
         }
-        let inner = contiguity.map_or(1, |along| along.axis);
+        let last_long_axis =
+            ty.extents().iter().rposition(|&extent| extent > 1).filter(|_| !is_operand);
+        let inner = contiguity.map(|along| along.axis).or(last_long_axis).unwrap_or(1);
         let layout = SwizzledLayout::new(Points::new(ty.extents()), inner, size);
+        let tma =
+            TmaAccess::of(self.program, access, (&layout, layout.rows()), self.arch, self.width);
+        let partial_tma = match tma {
+            Ok(_) | Err(NoTma::Target) => None,
+            _ if !is_operand => None,
+            Err(NoTma::Indirect) => {
+                Pages::of(self.program, access, &layout, self.width).map(PartialTma::Pages)
+            }
+            Err(_) => {
+                Windows::of(self.program, access, &layout, self.width).map(PartialTma::Windows)
+            }
+        };
         Some(PipelinedLoad {
             statement: statement.id,
             value,
-            tma: TmaAccess::of(self.program, access, &layout, self.arch, self.width),
+            tma,
+            partial_tma,
             layout,
             vector_bytes,
             multicast: false,
-            in_registers: self.uses[value.0] > self.operand_uses[value.0],
+            is_operand,
+            // Its place is known once its group is.
+            read_at: (self.uses[value.0] > self.operand_uses[value.0]).then_some(statement.id),
+            transpose_of: None,
         })
     }
 
@@ -210,6 +376,49 @@ impl Finder<'_> {
             named.any(|named| derived.contains(&named)) || depends && matches!(op, Op::If { .. })
         })
     }
+}
+
+/// Saves side loads a pipeline of their own, where they can join the group that is live nearest to them. If that
+/// one is released before their first use, they are read earlier.
+fn attach_side_loads(groups: &mut Vec<Group>, block: &Block) {
+    let statements = &block.statements;
+    // The stage of a `dot` that may be skewed holds nothing else.
+    let is_open = |group: &Group| {
+        block.chain().is_none_or(|[_, second]| statements[group.first].id != second.id)
+    };
+    for mut side in groups.extract_if(.., |group| group.has_only_side_loads()).collect::<Vec<_>>() {
+        let distance = |group: &&mut Group| {
+            side.first.saturating_sub(group.last).max(group.first.saturating_sub(side.last))
+        };
+        match groups
+            .iter_mut()
+            .filter(|group| is_open(group) && group.can_join(&side, statements))
+            .min_by_key(distance)
+        {
+            Some(group) => {
+                side.last = group.last;
+                group.join(side);
+            }
+            None => groups.push(side),
+        }
+    }
+}
+
+fn pipeline(
+    Group { first, last, loads }: Group,
+    statements: &[Statement],
+    in_loop: bool,
+) -> Pipeline {
+    let with_read = |(_, load): (usize, PipelinedLoad)| {
+        let reads = |statement: &&Statement| match &statement.op {
+            Op::Dot { operands: [.., addend], .. } => *addend == load.value,
+            _ => statement.uses().contains(&load.value),
+        };
+        let reader = statements[first..last].iter().find(reads).unwrap_or(&statements[last]);
+        PipelinedLoad { read_at: load.read_at.map(|_| reader.id), ..load }
+    };
+    let loads = loads.into_iter().map(with_read).collect();
+    Pipeline { loads, first_use: statements[first].id, last_use: statements[last].id, in_loop }
 }
 
 impl fmt::Display for NotPipelined {

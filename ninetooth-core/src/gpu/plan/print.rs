@@ -33,9 +33,16 @@ impl KernelPlan {
             regions.extend((bytes > 0).then_some(Region { name, start, bytes }))
         };
         for (pipeline, stages) in self.schedule.pipelines.iter().zip(&memory.pipelines) {
-            let tensors = commas(pipeline.loads.iter().map(|load| tensor(load.statement)));
+            let tensors = commas(pipeline.fetched().map(|load| tensor(load.statement)));
             let name = format!("{} of {tensors}", counted(stages.count, "stage"));
             add(name, stages.start, stages.count * pipeline.stage_bytes());
+        }
+        for buffers in &memory.operands {
+            add(
+                format!("{} of a computed operand", counted(buffers.count, "buffer")),
+                buffers.start,
+                buffers.count * buffers.bytes,
+            );
         }
         add("mbarriers".to_owned(), memory.mbarriers, memory.end - memory.mbarriers);
         add(
@@ -43,12 +50,11 @@ impl KernelPlan {
             self.shared.producer_temporaries,
             self.temporaries.producer,
         );
-        for (epilogue, buffers) in self.epilogues() {
-            add(
-                format!("epilogue buffers of {}", tensor(epilogue.statement)),
-                buffers.start,
-                buffers.bytes,
-            );
+        for sharing in
+            Vec::from_iter(self.epilogues()).chunk_by(|(_, a), (_, b)| a.start == b.start)
+        {
+            let tensors = commas(sharing.iter().map(|(epilogue, _)| tensor(epilogue.statement)));
+            add(format!("epilogue buffers of {tensors}"), sharing[0].1.start, sharing[0].1.bytes);
         }
         let name = "layout conversions, reductions and computed operands";
         add(name.to_owned(), self.shared.consumer_temporaries, self.temporaries.consumer);
@@ -86,9 +92,13 @@ pub fn counted(count: usize, noun: &str) -> String {
 impl Dot {
     /// Where the instruction reads its operands, in words.
     pub fn operand_sources(&self) -> String {
-        match self.operands().map(|operand| operand.source) {
-            [left, right] if left == right => format!("both operands from {left}"),
-            [left, right] => format!("the left operand from {left} and the right from {right}"),
+        let sources = [0, 1].map(|side| self.operands()[self.axis(side)].source);
+        let swapped = if self.is_swapped { "transposed, with " } else { "" };
+        match sources {
+            [left, right] if left == right => format!("{swapped}both operands from {left}"),
+            [left, right] => {
+                format!("{swapped}the left operand from {left} and the right from {right}")
+            }
         }
     }
 
@@ -109,6 +119,7 @@ impl Display for OperandSource {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             OperandSource::Pipeline => "a pipeline",
+            OperandSource::PipelineThroughRegisters => "a pipeline through registers",
             OperandSource::Registers => "registers",
             OperandSource::Temporary => "a copy in shared memory",
         })
@@ -120,6 +131,8 @@ impl Display for Route {
         f.write_str(match self {
             Route::Tma { multicast: false } => "TMA",
             Route::Tma { multicast: true } => "TMA with multicast",
+            Route::TmaWindows => "TMA in im2col mode",
+            Route::TmaPages { rows } => return write!(f, "TMA, in pages of {rows} rows"),
             Route::CpAsync { .. } => "cp.async, ",
             Route::ProducerRegisters { .. } => "through the producers' registers, ",
             Route::EpilogueBuffer { .. } => "through shared memory, ",
@@ -176,7 +189,12 @@ impl Printer<'_> {
         let scheduler = &self.plan.schedule.scheduler;
         let order =
             scheduler.group_m.map_or("row-major".to_owned(), |rows| format!("group_m = {rows}"));
-        let ends = scheduler.from_both_ends.then(|| "from both ends".to_owned());
+        let ends = match &scheduler.compaction {
+            Some(compaction) => {
+                Some(format!("only the tiles that exist along axis {}", compaction.axis))
+            }
+            None => scheduler.has_uneven_programs.then(|| "from both ends".to_owned()),
+        };
         let axis = scheduler.cluster_axis.filter(|_| self.plan.outline.cluster > 1);
         let clusters = axis.map(|axis| format!("clusters along axis {axis}"));
         writeln!(
@@ -256,7 +274,7 @@ impl Printer<'_> {
             format!(
                 "{} {:?}: {}, {}",
                 self.name(id),
-                dot.shape,
+                dot.written_shape(),
                 dot.instruction(),
                 dot.operand_sources()
             )
@@ -277,6 +295,12 @@ impl Printer<'_> {
             Step::Commit { pipeline } => format!("commit pipeline {pipeline}"),
             Step::Acquire { pipeline, fence } => {
                 format!("acquire pipeline {pipeline}{}", if_so(*fence, ", with a proxy fence"))
+            }
+            Step::Read { pipeline, load } => {
+                format!(
+                    "read the {}",
+                    self.name(self.plan.schedule.pipelines[*pipeline].loads[*load].statement)
+                )
             }
             Step::FinishReads { fence } => {
                 format!("finish reads{}", if_so(*fence, ", with a proxy fence"))

@@ -9,14 +9,15 @@ pub fn steps(schedule: &Schedule, block: &Block) -> Vec<Step> {
 }
 
 fn steps_of(schedule: &Schedule, statement: &Statement) -> Vec<Step> {
-    for (pipeline, loads) in schedule.pipelines.iter().map(|pipeline| &pipeline.loads).enumerate() {
-        if let Some(load) = loads.iter().position(|load| load.statement == statement.id) {
-            let acquire = (load == 0).then_some(Step::AcquireEmpty { pipeline });
-            let commit = (load + 1 == loads.len()).then_some(Step::Commit { pipeline });
-            return acquire
+    for (index, pipeline) in schedule.pipelines.iter().enumerate() {
+        if let Some(load) = pipeline.loads.iter().position(|load| load.statement == statement.id) {
+            let is_last =
+                pipeline.fetched().last().is_some_and(|last| last.statement == statement.id);
+            let acquire = (load == 0).then_some(Step::AcquireEmpty { pipeline: index });
+            let commit = is_last.then_some(Step::Commit { pipeline: index });
+            return [acquire, Some(Step::Fill { pipeline: index, load }), commit]
                 .into_iter()
-                .chain([Step::Fill { pipeline, load }])
-                .chain(commit)
+                .flatten()
                 .collect();
         }
     }

@@ -48,7 +48,7 @@ impl KernelPlan {
             }
             if self.has_computed_right_operand(dot) {
                 let reason = "the right operand is computed or masked, so threads write it to shared memory and meet \
-                              at a barrier: pass a loaded tile as it is, or swap the operands and transpose the result";
+                              at a barrier: pass a loaded tile as it is, on either side";
                 refuse(dot.statement, FastPath::DirectOperand, &reason);
             }
         }
@@ -59,7 +59,7 @@ impl KernelPlan {
             refuse(*statement, FastPath::Overlap, reason);
         }
         if self.schedule.arch.has(Feature::Tma) {
-            for load in self.schedule.pipelined_loads() {
+            for load in self.schedule.pipelined_loads().filter(|load| !load.has_tma()) {
                 load.tma
                     .as_ref()
                     .err()

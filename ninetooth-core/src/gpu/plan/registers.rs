@@ -2,7 +2,7 @@
 
 use super::mma::{Dot, Dots, OperandSource};
 use super::schedule::Schedule;
-use crate::ir::{Block, Function, Op};
+use crate::ir::{Block, Function, Op, Statement};
 use crate::symbolic::Expr;
 use crate::target::{MmaKind, WARP, WARPGROUP};
 
@@ -29,7 +29,7 @@ fn even_share(warps: usize) -> usize {
 
 impl RegisterSplit {
     /// `None` for a single warpgroup of consumers, which has all that it can name anyway.
-    pub(super) fn new(consumer_warps: usize, is_all_tma: bool) -> Option<RegisterSplit> {
+    pub(super) fn new(consumer_warps: usize, has_one_producer: bool) -> Option<RegisterSplit> {
         let warpgroups = consumer_warps / WARPGROUP;
         if warpgroups < 2 {
             return None;
@@ -37,7 +37,7 @@ impl RegisterSplit {
         // `setmaxnreg` takes multiples of 8.
         let even = even_share(consumer_warps + WARPGROUP) / 8 * 8;
         // Where producers are short of registers, ptxas schedules the consumers to save registers too.
-        let producer = match is_all_tma {
+        let producer = match has_one_producer {
             true if warpgroups > 2 => 32,
             true => 40,
             false => even / 16 * 8 + 8,
@@ -60,16 +60,55 @@ pub fn accumulator_limits(threads: &Expr) -> [Expr; 2] {
     ]
 }
 
-/// About how many registers a consumer needs, if all its `dot`s are live at once.
-pub fn needed_with_dots(schedule: &Schedule, dots: &Dots) -> f64 {
-    dots.iter().fold(32.0, |total, dot| total + needed_for(&schedule.program.function, dot))
+/// About how many registers a consumer needs. Two `dot`s are live at once, since their iterations overlap. Of any
+/// more, only the running sums are, with two other results and one computed operand.
+pub fn needed_with_dots(schedule: &Schedule, dots: &Dots, warps: usize) -> f64 {
+    let function = &schedule.program.function;
+    let definitions = function.definitions();
+    let (mut sums, mut results, mut operands) = (0.0, Vec::new(), Vec::new());
+    for dot in dots.iter() {
+        let [accumulator, operand] = needed_for(function, dot);
+        match definitions[dot.addend.0] {
+            Some(Op::Constant(_)) => results.push(accumulator),
+            _ => sums += accumulator,
+        }
+        operands.push(operand);
+    }
+    let largest = |mut counts: Vec<f64>, kept: usize| {
+        counts.sort_by(|a, b| b.total_cmp(a));
+        counts.iter().take(kept).sum::<f64>()
+    };
+    let sums = f64::max(sums, carried_registers(function, warps));
+    match operands.len() {
+        ..=2 => 32.0 + sums + largest(results, 2) + largest(operands, 2),
+        _ => 24.0 + sums + largest(results, 2) + largest(operands, 1),
+    }
 }
 
-fn needed_for(function: &Function, dot: &Dot) -> f64 {
+/// One thread's share of the matrices that a loop carries.
+fn carried_registers(function: &Function, warps: usize) -> f64 {
+    let of_loop = |statement: &Statement| {
+        let types = statement.results.iter().map(|&value| function.ty(value));
+        let matrices =
+            types.filter(|ty| ty.extents().iter().filter(|&&extent| extent > 1).count() > 1);
+        matrices
+            .map(|ty| ty.elements() * ty.dtype.size().div_ceil(4) / (WARP * warps))
+            .sum::<usize>()
+    };
+    let loops = function
+        .statements()
+        .into_iter()
+        .filter(|statement| matches!(statement.op, Op::For { .. }));
+    loops.map(of_loop).max().unwrap_or(0) as f64
+}
+
+/// For its accumulator, and for its operands.
+fn needed_for(function: &Function, dot: &Dot) -> [f64; 2] {
     let [rows, columns] = dot.thread_extents().map(|extent| extent as f64);
     let accumulator = rows * columns * function.ty(dot.addend).dtype.size() as f64 / 4.0;
     let computed_left = match dot.left.source {
         OperandSource::Pipeline => 0.0,
+        OperandSource::Temporary if dot.kind == MmaKind::Wgmma => 0.0,
         _ => rows * (dot.shape[2] * dot.dtype.size()) as f64 / 16.0,
     };
     let fragments = match dot.kind {
@@ -77,7 +116,7 @@ fn needed_for(function: &Function, dot: &Dot) -> f64 {
         MmaKind::MmaSync => rows + columns / 8.0,
         MmaKind::Fma => 2.0 * rows + columns / 2.0,
     };
-    accumulator + computed_left + fragments
+    [accumulator, computed_left + fragments]
 }
 
 /// What fills the registers of a program without `dot`s.

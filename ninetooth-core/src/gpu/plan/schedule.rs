@@ -5,6 +5,7 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 
 use super::async_mma::{self, Chain};
+use super::flow::Flow;
 use super::pipelines::{self, NotPipelined, Pipeline, PipelinedLoad};
 use super::tile_scheduler::TileScheduler;
 use crate::ir::{Function, IndexWidth, Program, StatementId, Value};
@@ -23,6 +24,7 @@ pub struct Schedule {
     pub(super) reusable: FxHashMap<Value, Value>,
     /// The loops in which one `dot` feeds another.
     pub(super) chains: Vec<Chain>,
+    pub(super) flow: Flow,
     /// How often each value is read.
     pub(super) uses: Vec<usize>,
 }
@@ -30,13 +32,14 @@ pub struct Schedule {
 impl Schedule {
     pub fn new(program: Program, arch: Arch, width: IndexWidth) -> Schedule {
         let function = &program.function;
-        let pipelines::Found { mut pipelines, refused } = pipelines::find(&program, arch, width);
+        let pipelines::Found { mut pipelines, refused } = pipelines::find(&program, arch, &width);
         let producer = pipelines::producer_function(function, &pipelines);
         let scheduler = TileScheduler::new(&program, &producer, &mut pipelines);
         let uses = function.use_counts();
         Schedule {
             reusable: async_mma::reusable_registers(function, &uses),
             chains: async_mma::chains(function, &pipelines, &uses),
+            flow: Flow::new(function),
             program: Rc::new(program),
             arch,
             width,

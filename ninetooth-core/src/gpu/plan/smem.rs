@@ -3,17 +3,22 @@
 //! A warp-specialised block has these regions, in this order. Any other has only the last.
 //!
 //! ```text
-//! | stages of each pipeline | mbarriers | producers' temporaries | epilogue buffers | consumers' temporaries |
+//! | stages of each pipeline | operand buffers | mbarriers | producers' temporaries | epilogue buffers | consumers' temporaries |
 //! ```
 //!
 //! Pipelines come first, since the config asks for them, and epilogue buffers get what the rest leaves. A temporary
-//! lives for one layout conversion or one computed operand, so they all share a region. Only the emitter knows
+//! lives for one layout conversion or one computed operand, so they all share a region. An operand that a
+//! `wgmma` goes on reading gets buffers of its own instead, where there is room. Only the emitter knows
 //! which conversions remain after it has reused earlier ones: it reports their size, and the map is made again.
 
+use std::ops::Range;
+
 use super::epilogue::{Epilogue, SUBTILE_BYTES};
-use super::mma::{Dot, OperandSource};
+use super::mma::{Dot, Dots, OperandSource};
 use super::schedule::Schedule;
-use crate::layout::{LANE_BITS, SWIZZLE_PERIOD};
+use crate::ir::{StatementId, Value};
+use crate::layout::SWIZZLE_PERIOD;
+use crate::target::MmaKind;
 use crate::{Result, ensure};
 
 pub const MBARRIER_BYTES: usize = 8;
@@ -33,9 +38,20 @@ const PING_PONG_BYTES: usize = 4 * MBARRIER_BYTES;
 /// Where the pipelines are. Offsets are in bytes.
 pub struct PipelineMemory {
     pub pipelines: Vec<Stages>,
-    /// The end of the stages, and the start of the mbarriers. Those for ping-pong come first.
+    pub operands: Vec<OperandBuffers>,
+    /// The end of all those, and the start of the mbarriers. Those for ping-pong come first.
     pub mbarriers: usize,
     pub end: usize,
+}
+
+/// The buffers of a `wgmma`'s computed operands. With two, it needs no barrier before it writes one.
+#[derive(Clone, Copy)]
+pub struct OperandBuffers {
+    pub dot: StatementId,
+    pub start: usize,
+    pub count: usize,
+    /// Of each.
+    pub bytes: usize,
 }
 
 /// The stages of one pipeline.
@@ -48,17 +64,41 @@ pub struct Stages {
 }
 
 impl PipelineMemory {
-    pub(super) fn new(schedule: &Schedule, stages: usize, limit: usize) -> PipelineMemory {
-        let outside_loops = stages_outside_loops(schedule, stages, limit);
+    pub(super) fn new(
+        schedule: &Schedule,
+        dots: &Dots,
+        stages: usize,
+        limit: usize,
+    ) -> PipelineMemory {
+        let computed = dots.iter().filter(|dot| {
+            dot.kind == MmaKind::Wgmma && dot.has_temporary() && schedule.is_warp_specialised()
+        });
+        let computed: Vec<_> =
+            computed.map(|dot| (dot.statement, temporary_operand_bytes(schedule, dot))).collect();
+        let one_of_each: usize = computed.iter().map(|(_, bytes)| bytes).sum();
+        let outside_loops =
+            stages_outside_loops(schedule, stages, limit.saturating_sub(2 * one_of_each));
         let count = |in_loop| if in_loop { stages } else { outside_loops };
         let sizes = schedule
             .pipelines
             .iter()
             .map(|pipeline| count(pipeline.in_loop) * pipeline.stage_bytes());
-        let mbarriers = sizes.sum();
+        let mut mbarriers: usize = sizes.sum();
+        let fits = |&count: &usize| {
+            mbarriers + count * one_of_each + RESERVED_BYTES / 2 * (count - 1) + 4 * SWIZZLE_PERIOD
+                <= limit
+        };
+        let mut operands = Vec::new();
+        if let Some(count) = [2, 1].into_iter().find(fits) {
+            for (dot, bytes) in computed {
+                operands.push(OperandBuffers { dot, start: mbarriers, count, bytes });
+                mbarriers += count * bytes;
+            }
+        }
         let may_ping_pong = schedule.is_warp_specialised() && !schedule.chains.is_empty();
         let mut memory = PipelineMemory {
             pipelines: Vec::new(),
+            operands,
             mbarriers,
             end: mbarriers + if may_ping_pong { PING_PONG_BYTES } else { 0 },
         };
@@ -70,6 +110,10 @@ impl PipelineMemory {
             memory.end += count * 2 * MBARRIER_BYTES;
         }
         memory
+    }
+
+    pub fn buffers_of(&self, dot: StatementId) -> Option<OperandBuffers> {
+        self.operands.iter().copied().find(|buffers| buffers.dot == dot)
     }
 }
 
@@ -109,6 +153,8 @@ pub struct EpilogueBuffers {
     pub count: usize,
     /// Of those of all warps.
     pub bytes: usize,
+    /// Whether other stores use the same memory, so that each must first wait until TMA has read it all.
+    pub is_shared: bool,
 }
 
 impl SharedMemoryMap {
@@ -120,24 +166,46 @@ impl SharedMemoryMap {
         limit: usize,
     ) -> SharedMemoryMap {
         let producer_temporaries = pipelines.end.next_multiple_of(SWIZZLE_PERIOD);
-        let mut end =
-            (producer_temporaries + temporaries.producer).next_multiple_of(SWIZZLE_PERIOD);
+        let start = (producer_temporaries + temporaries.producer).next_multiple_of(SWIZZLE_PERIOD);
         let limit = limit.saturating_sub(temporaries.consumer);
-        let place = |epilogue: &Epilogue| {
-            let one_each = warps * epilogue.subtile.bytes;
-            let subtiles = epilogue.corners().len();
-            // Only TMA reads a buffer while the warp fills the next.
-            let most = if epilogue.is_tma() { subtiles.min(MAX_EPILOGUE_BUFFERS) } else { 1 };
-            // The rotation lines up from one program to the next only if the buffers divide the subtiles.
-            let count = (1..=most).rfind(|count| {
-                subtiles.is_multiple_of(*count) && end + count * one_each <= limit
-            })?;
-            let buffers = EpilogueBuffers { start: end, count, bytes: count * one_each };
+        let mut end = start;
+        let one_after_another = |epilogue: &Epilogue| {
+            let buffers = EpilogueBuffers::within(end..limit, epilogue, warps)?;
             end += buffers.bytes;
             Some(buffers)
         };
-        let epilogues = epilogues.iter().map(place).collect();
-        SharedMemoryMap { producer_temporaries, epilogues, consumer_temporaries: end }
+        let mut placed: Vec<_> = epilogues.iter().map(one_after_another).collect();
+        if placed.len() > 1 && placed.contains(&None) {
+            placed = epilogues
+                .iter()
+                .map(|epilogue| EpilogueBuffers::within(start..limit, epilogue, warps))
+                .collect();
+            let bytes = placed.iter().flatten().map(|buffers| buffers.bytes).max().unwrap_or(0);
+            placed.iter_mut().flatten().for_each(|buffers| {
+                *buffers = EpilogueBuffers { bytes, is_shared: true, ..*buffers }
+            });
+            end = start + bytes;
+        }
+        SharedMemoryMap { producer_temporaries, epilogues: placed, consumer_temporaries: end }
+    }
+}
+
+impl EpilogueBuffers {
+    /// As many as fit, at the start of some room.
+    fn within(room: Range<usize>, epilogue: &Epilogue, warps: usize) -> Option<EpilogueBuffers> {
+        let one_each = warps * epilogue.subtile.bytes;
+        let subtiles = epilogue.corners().len();
+        // Only TMA reads a buffer while the warp fills the next.
+        let most = if epilogue.is_tma() { subtiles.min(MAX_EPILOGUE_BUFFERS) } else { 1 };
+        // The rotation lines up from one program to the next only if the buffers divide the subtiles.
+        let count = (1..=most)
+            .rfind(|count| subtiles.is_multiple_of(*count) && count * one_each <= room.len())?;
+        Some(EpilogueBuffers {
+            start: room.start,
+            count,
+            bytes: count * one_each,
+            is_shared: false,
+        })
     }
 }
 
@@ -158,7 +226,11 @@ impl SharedMemoryEstimate {
         warps: usize,
         limit: usize,
     ) -> Result<Self> {
-        let temporaries = if operand_bytes > 0 { SMALL_TEMPORARY_BYTES + operand_bytes } else { 0 };
+        let temporaries = if operand_bytes > 0 && pipelines.operands.is_empty() {
+            SMALL_TEMPORARY_BYTES + operand_bytes
+        } else {
+            0
+        };
         let required = pipelines.end.next_multiple_of(SWIZZLE_PERIOD) + temporaries;
         ensure_fits(required, limit)?;
         let epilogue_buffers =
@@ -169,22 +241,27 @@ impl SharedMemoryEstimate {
 }
 
 /// The bytes of a `dot`'s computed operands that pass through a temporary. One that tensor cores take from
-/// registers does so too if warps divide the columns, since each of them then needs the same rows.
+/// registers does so too if it comes from another `dot` and warps divide the columns, since each of them then needs
+/// the same rows.
 pub fn moved_operand_bytes(schedule: &Schedule, dot: &Dot) -> usize {
-    let warp_bits = &dot.layout.spread.threads.columns()[LANE_BITS..];
-    let divides_columns = warp_bits.iter().any(|bit| bit & dot.layout.tile.axis(1) != 0);
-    let moved = dot.operands().into_iter().filter(|operand| match operand.source {
-        OperandSource::Pipeline => false,
-        OperandSource::Registers => divides_columns,
-        OperandSource::Temporary => true,
-    });
-    let bytes = moved.map(|operand| {
-        let ty = schedule.program.function.ty(operand.value);
-        let elements: usize =
-            ty.extents().iter().map(|extent| extent.next_power_of_two()).product();
-        (elements * ty.dtype.size()).next_multiple_of(SWIZZLE_PERIOD)
-    });
-    bytes.sum()
+    let changes_warps = dot.left.source == OperandSource::Registers
+        && dot.divides_columns()
+        && !schedule.flow.is_alone(dot.statement);
+    temporary_operand_bytes(schedule, dot)
+        + if changes_warps { matrix_bytes(schedule, dot.left.value) } else { 0 }
+}
+
+fn temporary_operand_bytes(schedule: &Schedule, dot: &Dot) -> usize {
+    let temporary =
+        dot.operands().into_iter().filter(|operand| operand.source == OperandSource::Temporary);
+    temporary.map(|operand| matrix_bytes(schedule, operand.value)).sum()
+}
+
+/// In any swizzled layout.
+fn matrix_bytes(schedule: &Schedule, value: Value) -> usize {
+    let ty = schedule.program.function.ty(value);
+    let elements: usize = ty.extents().iter().map(|extent| extent.next_power_of_two()).product();
+    (elements * ty.dtype.size()).next_multiple_of(SWIZZLE_PERIOD)
 }
 
 pub fn ensure_fits(bytes: usize, limit: usize) -> Result<()> {

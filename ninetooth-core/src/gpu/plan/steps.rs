@@ -47,11 +47,15 @@ pub enum Step {
         pipeline: usize,
     },
 
-    /// Consumers wait until the next stage is full, and read the tiles that are needed in registers. With `fence`,
-    /// `wgmma` will read what threads wrote there.
+    /// Consumers wait until the next stage is full. With `fence`, `wgmma` will read what threads wrote there.
     Acquire {
         pipeline: usize,
         fence: bool,
+    },
+    /// They copy one of its tiles to registers.
+    Read {
+        pipeline: usize,
+        load: usize,
     },
     /// The lanes of a warp meet once they have read a stage, so that one can arrive for all. An arrival does not wait
     /// for loads, so with `fence` they keep the next TMA load from overtaking those.
@@ -107,7 +111,9 @@ impl Step {
             | Step::PrepareOperands(statement)
             | Step::KeepLeftOperand(statement)
             | Step::SkewedMma { statement, .. } => Some(statement),
-            Step::Fill { pipeline, load } => Some(pipelines[pipeline].loads[load].statement),
+            Step::Fill { pipeline, load } | Step::Read { pipeline, load } => {
+                Some(pipelines[pipeline].loads[load].statement)
+            }
             // Time that is spent waiting for a stage belongs to its load.
             Step::AcquireEmpty { pipeline } | Step::Acquire { pipeline, .. } => {
                 Some(pipelines[pipeline].loads[0].statement)

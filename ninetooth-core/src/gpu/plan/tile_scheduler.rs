@@ -1,10 +1,12 @@
 //! The order in which persistent blocks take programs, chosen from which programs load the same tiles.
 //!
 //! A block takes tile indices `block`, `block + blocks` and so on, and the scheduler maps each to a place in the
-//! grid. With clusters, both the blocks and the grid are counted in clusters.
+//! grid. With clusters, both the blocks and the grid are counted in clusters. Where the device decides how many
+//! tiles exist along an axis, the indices count only those: see [`Compaction`].
 
 use super::pipelines::{Pipeline, PipelinedLoad};
-use crate::ir::{Function, Op, Program, Statement};
+use super::slice::slice;
+use crate::ir::{Function, Op, Program, Statement, StatementId, named_values};
 use crate::symbolic::{Expr, Var};
 
 /// About how many programs run at once.
@@ -18,7 +20,19 @@ pub struct TileScheduler {
     pub group_m: Option<usize>,
     /// Whether programs differ in their trip counts. Blocks then take them alternately from the front and the
     /// back of the grid, so that where work grows along an axis, each pair adds up to the same.
-    pub from_both_ends: bool,
+    pub has_uneven_programs: bool,
+    pub compaction: Option<Compaction>,
+}
+
+/// The program does nothing unless it is among the first `count` along an axis, as over a jagged dimension.
+///
+/// The axes that the count depends on come first. Each place along them is an *entry*, with a grid of its own.
+pub struct Compaction {
+    pub entry_axes: usize,
+    pub axis: usize,
+    pub count: Expr,
+    /// The scalars that the count depends on, in order.
+    pub statements: Vec<StatementId>,
 }
 
 impl TileScheduler {
@@ -28,11 +42,12 @@ impl TileScheduler {
         producer: &Function,
         pipelines: &mut [Pipeline],
     ) -> TileScheduler {
-        let sharing = Sharing { program, producer: producer.statements() };
+        let sharing = Sharing::new(program, producer);
         let scheduler = TileScheduler {
             cluster_axis: sharing.cluster_axis(pipelines),
             group_m: sharing.group_m(pipelines),
-            from_both_ends: sharing.trip_counts_differ(),
+            has_uneven_programs: sharing.trip_counts_differ(),
+            compaction: sharing.compaction(producer),
         };
         let in_loops = pipelines.iter_mut().filter(|pipeline| pipeline.in_loop);
         for load in in_loops.flat_map(|pipeline| &mut pipeline.loads) {
@@ -52,11 +67,50 @@ impl TileScheduler {
 
     /// The place in that grid of a tile index.
     pub fn coordinates(&self, grid: &[Expr], cluster: usize, index: &Expr) -> Vec<Expr> {
+        self.along_last_axes(grid, 0, cluster, index)
+    }
+
+    /// The place in that grid of a tile of an entry, which has `count` tiles along the compacted axis. If programs
+    /// differ in length, the last along that axis are taken to be the longest, and go first.
+    pub fn compacted_coordinates(
+        &self,
+        grid: &[Expr],
+        cluster: usize,
+        [entry, count, index]: [Expr; 3],
+    ) -> Vec<Expr> {
+        let Some(Compaction { entry_axes, axis, .. }) = self.compaction else { return Vec::new() };
+        let mut own = grid[entry_axes..].to_vec();
+        let axis = axis - entry_axes;
+        let within = if self.has_uneven_programs {
+            own.remove(axis);
+            own.insert(0, count.clone());
+            let mut coordinates = index.unravel(&own);
+            let from_end = coordinates.remove(0);
+            coordinates.insert(axis, count - from_end - 1);
+            coordinates
+        } else {
+            own[axis] = count;
+            self.along_last_axes(&own, entry_axes, cluster, &index)
+        };
+        [entry.unravel(&grid[..entry_axes]), within].concat()
+    }
+
+    /// `grid` has the axes from `first_axis` on.
+    fn along_last_axes(
+        &self,
+        grid: &[Expr],
+        first_axis: usize,
+        cluster: usize,
+        index: &Expr,
+    ) -> Vec<Expr> {
         let (Some(group_m), [outer @ .., rows, columns]) = (self.group_m, grid) else {
             return index.unravel(grid);
         };
-        let group_m =
-            if self.cluster_axis == Some(outer.len()) { group_m / cluster } else { group_m };
+        let group_m = if self.cluster_axis == Some(first_axis + outer.len()) {
+            group_m / cluster
+        } else {
+            group_m
+        };
         let group_m = rows.bounded(1, group_m as i64);
         let columns = columns.maximum(1);
         let mut coordinates = index.unravel(&[outer, &[rows * &columns]].concat());
@@ -75,13 +129,78 @@ struct Sharing<'a> {
     program: &'a Program,
     /// The producers' statements.
     producer: Vec<&'a Statement>,
+    /// For each of their values, a bit for each axis along which it may differ.
+    axes: Vec<u64>,
 }
 
-impl Sharing<'_> {
+impl<'a> Sharing<'a> {
+    fn new(program: &'a Program, producer: &'a Function) -> Self {
+        let mut sharing = Sharing {
+            program,
+            producer: producer.statements(),
+            axes: vec![0; producer.types.len()],
+        };
+        for statement in producer.statements() {
+            let axes = sharing.axes_of(&statement.op);
+            statement.results.iter().for_each(|result| sharing.axes[result.0] = axes);
+        }
+        sharing
+    }
+
+    fn axes_of(&self, op: &Op) -> u64 {
+        let mut axes = op.operands().iter().fold(0, |axes, operand| axes | self.axes[operand.0]);
+        for expr in op.exprs() {
+            expr.for_each_var(&mut |var| {
+                if let Var::Program(axis) = var {
+                    axes |= 1 << axis;
+                }
+            });
+        }
+        axes
+    }
+
+    /// Whether a statement may differ between programs along an axis.
+    fn varies(&self, op: &Op, axis: usize) -> bool {
+        self.axes_of(op) >> axis & 1 == 1
+    }
+
+    fn compaction(&self, producer: &Function) -> Option<Compaction> {
+        let function = &self.program.function;
+        let (Statement { op: Op::If { condition, otherwise, .. }, .. }, before) =
+            function.body.statements.split_last()?
+        else {
+            return None;
+        };
+        let is_inert =
+            |statement: &Statement| statement.op.is_pure() || matches!(statement.op, Op::Load(_));
+        (otherwise.statements.is_empty() && before.iter().all(is_inert)).then_some(())?;
+        let Op::Test(test) = producer.definitions()[condition.0]? else { return None };
+        let along = |test: &Expr, axis: usize| {
+            let (slope, rest) = test.linear_in(Var::Program(axis))?;
+            let count = rest + 1;
+            let entry_axes = self.axes_of(&Op::Index(count.clone())).checked_ilog2()? as usize + 1;
+            let statements = slice(function, &named_values(&count))?
+                .statements
+                .iter()
+                .map(|statement| statement.id)
+                .collect();
+            (slope.is(-1) && entry_axes <= axis).then_some(Compaction {
+                entry_axes,
+                axis,
+                count,
+                statements,
+            })
+        };
+        test.minimands()
+            .iter()
+            .find_map(|test| (0..self.program.grid.len()).find_map(|axis| along(test, axis)))
+    }
+
     /// Whether all programs along an axis load the same tile.
     fn is_shared(&self, load: &PipelinedLoad, axis: usize) -> bool {
-        let is_the_same =
-            |statement: &&Statement| statement.id == load.statement && !varies(&statement.op, axis);
+        let is_the_same = |statement: &&Statement| {
+            statement.id == load.statement && !self.varies(&statement.op, axis)
+        };
         !self.program.grid[axis].is(1) && self.producer.iter().any(is_the_same)
     }
 
@@ -92,10 +211,8 @@ impl Sharing<'_> {
         axis: usize,
         counts: fn(&PipelinedLoad) -> bool,
     ) -> usize {
-        let loads = pipelines
-            .iter()
-            .filter(|pipeline| pipeline.in_loop)
-            .flat_map(|pipeline| &pipeline.loads);
+        let loads =
+            pipelines.iter().filter(|pipeline| pipeline.in_loop).flat_map(Pipeline::fetched);
         loads
             .filter(|load| counts(load) && self.is_shared(load, axis))
             .map(|load| load.layout.bytes)
@@ -123,9 +240,9 @@ impl Sharing<'_> {
             access.is_some_and(|access| function.writes(access.tensor))
         });
         let in_lockstep = |axis| {
-            self.producer
-                .iter()
-                .all(|statement| statement.op.blocks().is_empty() || !varies(&statement.op, axis))
+            self.producer.iter().all(|statement| {
+                statement.op.blocks().is_empty() || !self.varies(&statement.op, axis)
+            })
         };
         let saved = |axis| self.shared_bytes(pipelines, axis, PipelinedLoad::can_multicast);
         let axes = (0..self.program.grid.len()).rev();
@@ -138,13 +255,7 @@ impl Sharing<'_> {
         let mut loops =
             self.producer.iter().filter(|statement| matches!(statement.op, Op::For { .. }));
         loops.any(|statement| {
-            (0..grid.len()).any(|axis| !grid[axis].is(1) && varies(&statement.op, axis))
+            (0..grid.len()).any(|axis| !grid[axis].is(1) && self.varies(&statement.op, axis))
         })
     }
-}
-
-/// Whether a statement may differ between programs along an axis. A loaded value or a branch always may.
-fn varies(op: &Op, axis: usize) -> bool {
-    let differs = |var| var == Var::Program(axis) || matches!(var, Var::Value(_));
-    matches!(op, Op::If { .. }) || op.exprs().iter().any(|expr| expr.mentions(differs))
 }

@@ -34,7 +34,10 @@ pub fn print(name: &str, kernels: &[&Kernel], arch: Arch, line_info: bool) -> Mo
     // The name comes from the user, so it is reduced to a short identifier.
     let name: String =
         name.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
-    let version = arch.ptx_version(kernels.iter().any(|kernel| kernel.uses_fp8()));
+    let version = arch.ptx_version(
+        kernels.iter().any(|kernel| kernel.uses_fp8()),
+        kernels.iter().any(|kernel| kernel.reduces_vectors()),
+    );
     let mut text = format!(".version {version}\n.target {arch}\n.address_size 64\n");
     if kernels.iter().any(|kernel| kernel.needs_whole_program(arch)) {
         text += WHOLE_PROGRAM;
@@ -154,6 +157,17 @@ impl Display for Instruction {
                     commas(&sources[1..])
                 )
             }
+            Opcode::ReduceAdd => {
+                let no_flush = if ty == Type::F32 { "" } else { ".noftz" };
+                let values = &sources[1..];
+                write!(
+                    f,
+                    "red.global.add{no_flush}{}{ty} [{}], {}",
+                    vector_suffix(values),
+                    sources[0],
+                    vector(values)
+                )
+            }
             Opcode::Prefetch(offset) => {
                 write!(f, "prefetch.global.L2 {}", address(&sources[0], offset))
             }
@@ -162,6 +176,14 @@ impl Display for Instruction {
             }
             Opcode::ShuffleXor => {
                 write!(f, "shfl.sync.bfly.b32 {results}, {}, 31, -1", commas(sources))
+            }
+            Opcode::Vote { all } => {
+                write!(
+                    f,
+                    "vote.sync.{}.pred {results}, {}, -1",
+                    if all { "all" } else { "any" },
+                    sources[0]
+                )
             }
             Opcode::Barrier if sources.is_empty() => f.write_str("bar.sync 0"),
             Opcode::Barrier => write!(f, "bar.sync {}", commas(sources)),
@@ -210,6 +232,7 @@ fn mnemonic(opcode: Opcode, float: bool) -> &'static str {
         (Not, _) => "not",
         (Shl, _) => "shl",
         (Shr, _) => "shr",
+        (Permute, _) => "prmt",
         (Compare(Comparison::Less), _) => "setp.lt",
         (Compare(Comparison::LessEqual), _) => "setp.le",
         (Compare(Comparison::Equal), _) => "setp.eq",

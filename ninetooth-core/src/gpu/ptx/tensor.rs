@@ -30,12 +30,14 @@ pub fn matrix(matrix: Matrix, results: &[String], sources: &[String]) -> String 
             )
         }
         Matrix::MmaSync(dtype) => {
-            let operands =
-                commas([results, &sources[..4], &sources[4..6], &sources[6..]].map(list));
+            let (factors, addend) = sources.split_at(sources.len() - results.len());
+            let (a, b) = factors.split_at(2 * factors.len() / 3);
+            let operands = commas([results, a, b, addend].map(list));
             let (accumulator, operand) = type_names(dtype);
+            let m = 4 * results.len();
             let k = 32 / dtype.size();
             format!(
-                "mma.sync.aligned.m16n8k{k}.row.col.{accumulator}.{operand}.{operand}.{accumulator} {operands}"
+                "mma.sync.aligned.m{m}n8k{k}.row.col.{accumulator}.{operand}.{operand}.{accumulator} {operands}"
             )
         }
         Matrix::Wgmma { operand_type, transposed, accumulates } => {
@@ -108,8 +110,19 @@ pub fn transfer(transfer: Transfer, result: &str, sources: &[String]) -> String 
                 list(&sources[3..])
             )
         }
+        TmaLoadIm2col { to_block } => format!(
+            "cp.async.bulk.tensor.4d.shared::{}.global.im2col.mbarrier::complete_tx::bytes [{a}], [{b}, {}], [{c}], {}",
+            if to_block { "cta" } else { "cluster" },
+            list(&sources[3..7]),
+            list(&sources[7..])
+        ),
         TmaStore => format!(
             "cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group [{b}, {}], [{a}]",
+            sources.len() - 2,
+            list(&sources[2..])
+        ),
+        TmaReduceAdd => format!(
+            "cp.reduce.async.bulk.tensor.{}d.global.shared::cta.add.bulk_group [{b}, {}], [{a}]",
             sources.len() - 2,
             list(&sources[2..])
         ),
@@ -133,6 +146,7 @@ fn type_names(operands: DType) -> (&'static str, &'static str) {
         DType::I8 => ("s32", "s8"),
         DType::F8E4M3 => ("f32", "e4m3"),
         DType::F8E5M2 => ("f32", "e5m2"),
+        DType::F64 => ("f64", "f64"),
         DType::F16 => ("f32", "f16"),
         DType::BF16 => ("f32", "bf16"),
         _ => ("f32", "tf32"),

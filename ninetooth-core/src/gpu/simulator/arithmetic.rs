@@ -11,9 +11,26 @@ pub fn compute(opcode: Opcode, ty: Type, [a, b, c]: [u64; 3]) -> Result<u64> {
         Opcode::Pack => Ok(a | b << (ty.bits() / 2)),
         Opcode::Select => Ok(if c == 1 { a } else { b }),
         Opcode::Convert(from, rounding) => Ok(convert(ty, from, rounding, a, b)),
+        Opcode::Permute => Ok(permute(a | b << 32, c)),
+        _ if matches!(ty, Type::F16x2 | Type::BF16x2) => {
+            let half = |shift: u32| {
+                float(opcode, element(ty), [a, b, c].map(|word| word >> shift & 0xffff))
+            };
+            Ok(half(16)? << 16 | half(0)?)
+        }
         _ if ty.is_float() => float(opcode, element(ty), [a, b, c]),
         _ => integer(opcode, ty, [a, b, c]).map(|value| value as u64),
     }
+}
+
+/// The top bit of each selector asks for the byte's sign in place of the byte.
+fn permute(bytes: u64, selectors: u64) -> u64 {
+    let chosen = |place: u64| {
+        let selector = selectors >> (4 * place) & 15;
+        let byte = bytes >> (8 * (selector & 7)) & 0xff;
+        (if selector < 8 { byte } else { (byte >> 7) * 0xff }) << (8 * place)
+    };
+    (0..4).map(chosen).sum()
 }
 
 /// What an atomic leaves in memory.

@@ -146,11 +146,13 @@ impl Cluster<'_> {
 
     fn mma_sync(&mut self, warp: usize, instruction: &Instruction, dtype: DType) -> Result<()> {
         let Instruction { destinations, sources, .. } = instruction;
-        let a = self.register_operand(warp, &sources[..4], dtype)?;
-        let b = self.register_operand(warp, &sources[4..6], dtype)?;
+        let (factors, addend) = sources.split_at(sources.len() - destinations.len());
+        let (a, b) = factors.split_at(2 * factors.len() / 3);
+        let [a, b] = [a, b].map(|words| self.register_operand(warp, words, dtype));
+        let operands = [&a?, &b?];
         for (lane, thread) in self.warps[warp].threads.iter_mut().enumerate() {
-            for (index, (&new, &old)) in destinations.iter().zip(&sources[6..]).enumerate() {
-                thread.write(new, accumulate(thread.read(old)?, [&a, &b], lane, index, dtype));
+            for (index, (&new, &old)) in destinations.iter().zip(addend).enumerate() {
+                thread.write(new, accumulate(thread.read(old)?, operands, lane, index, dtype));
             }
         }
         Ok(())
@@ -223,9 +225,10 @@ impl Cluster<'_> {
         words: &[Operand],
         dtype: DType,
     ) -> Result<OperandValues> {
-        let halves = words.len() / 2;
-        let per_word = 4 / dtype.size();
-        let mut lines = vec![vec![0.0; 8 * per_word]; 8 * halves];
+        // Each register of `f64` is one element, and has another 8 rows.
+        let halves = if dtype == DType::F64 { words.len() } else { words.len() / 2 };
+        let per_word = (4 / dtype.size()).max(1);
+        let mut lines = vec![vec![0.0; 32 / dtype.size()]; 8 * halves];
         for (lane, thread) in self.warps[warp].threads.iter().enumerate() {
             for (index, &word) in words.iter().enumerate() {
                 let line = &mut lines[lane / 4 + 8 * (index % halves)]
@@ -306,6 +309,7 @@ fn accumulate(
     let product: f64 = a[row].iter().zip(&b[column]).map(|(a, b)| a * b).sum();
     match dtype {
         DType::I8 => (old as i32).wrapping_add(product as i32).cast_unsigned().into(),
+        DType::F64 => (f64::from_bits(old) + product).to_bits(),
         _ => DType::F32.encode(DType::F32.decode(old) + product),
     }
 }

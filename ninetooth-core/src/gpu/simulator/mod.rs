@@ -11,6 +11,7 @@ mod memory;
 #[cfg(test)]
 mod sabotage;
 mod shared;
+mod tensor_map;
 #[cfg(test)]
 mod tests;
 mod thread;
@@ -191,6 +192,14 @@ impl<'a> Cluster<'a> {
             }
             Opcode::Matrix(matrix) => self.matrix(warp, matrix, instruction)?,
             Opcode::Transfer(transfer) => return self.transfer(warp, transfer, instruction),
+            Opcode::Vote { all } => {
+                let votes = threads.iter().map(|thread| thread.read(instruction.sources[0]));
+                let ayes: u64 = votes.sum::<Result<_>>()?;
+                let outcome = if all { ayes == 32 } else { ayes > 0 };
+                threads
+                    .iter_mut()
+                    .for_each(|thread| thread.write(instruction.destinations[0], outcome.into()));
+            }
             shuffle => {
                 let fetch = |lane: usize| {
                     let flip = if shuffle == Opcode::ShuffleXor { lane } else { 0 };

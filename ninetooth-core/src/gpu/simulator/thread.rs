@@ -75,6 +75,7 @@ impl Cluster<'_> {
                 | Opcode::WarpBarrier
                 | Opcode::ShuffleIndex
                 | Opcode::ShuffleXor
+                | Opcode::Vote { .. }
                 | Opcode::Matrix(_) => return Ok(()),
                 Opcode::Branch(label) => thread.next = self.labels[&label],
                 _ => self.execute(warp, lane, instruction)?,
@@ -140,6 +141,12 @@ impl Cluster<'_> {
                 let new = arithmetic::atomic(kind, *ty, outputs[0], inputs[1], inputs[2])?;
                 self.store(warp, lane, Space::GlobalRelaxed, address, size, new)?;
             }
+            Opcode::ReduceAdd => {
+                let addresses = (aligned(inputs[0], size * (sources.len() - 1))?..).step_by(size);
+                for (&value, address) in inputs[1..sources.len()].iter().zip(addresses) {
+                    self.add_atomically(warp, lane, address, *ty, value)?;
+                }
+            }
             opcode => {
                 outputs[0] = arithmetic::compute(opcode, *ty, [inputs[0], inputs[1], inputs[2]])?
             }
@@ -147,6 +154,20 @@ impl Cluster<'_> {
         let thread = &mut self.warps[warp].threads[lane];
         destinations.iter().zip(outputs).for_each(|(&register, bits)| thread.write(register, bits));
         Ok(())
+    }
+
+    pub(super) fn add_atomically(
+        &mut self,
+        warp: usize,
+        lane: usize,
+        address: u64,
+        ty: Type,
+        value: u64,
+    ) -> Result<()> {
+        let size = ty.bits() as usize / 8;
+        let old = self.load(warp, lane, Space::GlobalRelaxed, address, size)?;
+        let new = arithmetic::atomic(AtomicKind::Add, ty, old, value, 0)?;
+        self.store(warp, lane, Space::GlobalRelaxed, address, size, new)
     }
 
     /// The agent that stands for a thread in the race detection of shared memory.

@@ -4,8 +4,9 @@
 use std::ops::Range;
 
 use super::Cluster;
-use super::shared::{Agent, Clock, SEVERAL, stores_of, swizzle, threads_of};
+use super::shared::{Agent, Clock, SEVERAL, stores_of, threads_of};
 use super::thread::{RANK_STRIDE, TENSOR_MAP_BASE, aligned};
+use crate::element::DType;
 use crate::gpu::thread::*;
 use crate::{Result, ensure, error};
 
@@ -50,13 +51,6 @@ impl Mbarrier {
             self.completed = self.arrived.clone();
         }
     }
-}
-
-/// One element of a TMA box.
-struct BoxElement {
-    shared_address: u64,
-    /// `None` if the element is out of the tensor's bounds.
-    global_address: Option<u64>,
 }
 
 impl Cluster<'_> {
@@ -147,13 +141,23 @@ impl Cluster<'_> {
                     .drain(..)
                     .for_each(|span| self.shared[block].attribute(span, agent));
             }
+            CpAsyncWaitAll => {
+                let number = threads_of(warp);
+                let time = self.warps[warp].clock.time_of(number) + 1;
+                let agent = Agent { number, time, lane: SEVERAL, asynchronous: false };
+                let copies = self.warps[warp].transfers.copies.drain(..);
+                copies.for_each(|span| self.shared[block].attribute(span, agent));
+            }
             TmaLoad { multicast, .. } => {
                 let blocks = if multicast { 0..self.shared.len() } else { block..block + 1 };
                 blocks
                     .into_iter()
                     .try_for_each(|block| self.tma_load(warp, lane, block, inputs))?;
             }
-            TmaStore => self.tma_store(warp, lane, inputs)?,
+            TmaLoadIm2col { .. } => self.tma_load(warp, lane, block, inputs)?,
+            TmaStore | TmaReduceAdd => {
+                self.tma_store(warp, lane, inputs, transfer == TmaReduceAdd)?
+            }
             BulkCommitGroup => self.warps[warp].transfers.committed_groups += 1,
             BulkWaitGroupRead(groups) => {
                 let this_warp = &mut self.warps[warp];
@@ -237,7 +241,7 @@ impl Cluster<'_> {
         Ok(())
     }
 
-    fn tma_store(&mut self, warp: usize, lane: usize, inputs: &[u64]) -> Result<()> {
+    fn tma_store(&mut self, warp: usize, lane: usize, inputs: &[u64], adds: bool) -> Result<()> {
         ensure!(
             inputs[2..].iter().all(|&at| at as i32 >= 0),
             Internal,
@@ -251,6 +255,13 @@ impl Cluster<'_> {
             Internal,
             "a TMA store would write past the end of a row, to the next 16 bytes"
         );
+        let ty = match map.dtype {
+            DType::F16 => Type::F16,
+            DType::BF16 => Type::BF16,
+            DType::F32 => Type::F32,
+            other => Type::Unsigned(other.bits()),
+        };
+        ensure!(!adds || ty.is_float() || size >= 4, Internal, "TMA does not add {}", map.dtype);
         let transfers = &mut self.warps[warp].transfers;
         transfers.last_store_group = transfers.committed_groups + 1;
         let by = Agent {
@@ -267,63 +278,12 @@ impl Cluster<'_> {
                 by,
                 &this_warp.clock,
             )?;
-            if let Some(address) = element.global_address {
-                self.store(warp, lane, Space::Global, address, size, bits)?;
+            match element.global_address {
+                Some(address) if adds => self.add_atomically(warp, lane, address, ty, bits)?,
+                Some(address) => self.store(warp, lane, Space::Global, address, size, bits)?,
+                None => {}
             }
         }
         Ok(())
-    }
-
-    /// The size of an element in bytes, and the elements of the box whose first coordinates are
-    /// `corner`. Fails unless the driver would encode the tensor map.
-    fn box_elements(
-        &self,
-        start: u64,
-        map: u64,
-        corner: &[u64],
-    ) -> Result<(usize, Vec<BoxElement>)> {
-        let map = self
-            .kernel
-            .interface
-            .maps
-            .get(map.wrapping_sub(TENSOR_MAP_BASE) as usize)
-            .ok_or_else(|| error!(Internal, "the operand is not a tensor map"))?;
-        let parameter = |&index: &usize| self.parameters[index];
-        let size = map.element_bytes as u64;
-        let pointer = parameter(&map.pointer);
-        let row_bytes = map.columns * map.element_bytes;
-        let mut extents = vec![map.columns, parameter(&map.rows) as usize];
-        extents.resize(map.sizes.len(), 1);
-        let sizes: Vec<_> = map.sizes.iter().map(parameter).collect();
-        let strides: Vec<_> = [size].into_iter().chain(map.strides.iter().map(parameter)).collect();
-        let valid = [16, 32, 64, 128].contains(&row_bytes)
-            && corner.len() == sizes.len()
-            && extents.iter().all(|extent| (1..=256).contains(extent))
-            && sizes.iter().all(|size| (1..=1 << 32).contains(size))
-            && strides[1..]
-                .iter()
-                .chain([&pointer, &(corner[0] * size)])
-                .all(|bytes| bytes % 16 == 0);
-        ensure!(
-            valid,
-            Internal,
-            "the driver would refuse {map:?}, of {sizes:?} by {strides:?} at {corner:?}"
-        );
-        aligned(start, 8 * row_bytes)?;
-        let element = |index: usize| {
-            let mut rest = index;
-            let mut address = Some(pointer);
-            for (axis, extent) in extents.iter().enumerate() {
-                let at =
-                    u64::try_from(i64::from(corner[axis] as i32) + (rest % extent) as i64).ok();
-                address = address
-                    .zip(at.filter(|&at| at < sizes[axis]))
-                    .map(|(address, at)| address + at * strides[axis]);
-                rest /= extent;
-            }
-            let shared_address = swizzle(start + index as u64 * size, row_bytes as u64);
-            BoxElement { shared_address, global_address: address }
-        };
-        Ok((map.element_bytes, (0..extents.iter().product()).map(element).collect()))
     }
 }

@@ -1,6 +1,6 @@
 //! What a launch must know of a kernel, and a text form of that for the disk cache.
 
-use super::{Class, Parameter, ParameterSource, TensorMap};
+use super::{Class, Parameter, ParameterSource, PixelRange, TensorMap};
 use crate::symbolic::{Decoder, Encoder, Expr};
 
 const CLASSES: [Class; 4] = [Class::Predicate, Class::B16, Class::B32, Class::B64];
@@ -91,20 +91,36 @@ fn encode_map(encoder: &mut Encoder, map: &TensorMap) -> Option<()> {
     encoder.word(map.pointer);
     encoder.list(&map.sizes, encode_index)?;
     encoder.list(&map.strides, encode_index)?;
-    encoder.word(map.element_bytes);
+    encoder.word(map.data_type());
     encoder.word(map.columns);
     encoder.word(map.rows);
-    Some(())
+    encoder.list(map.bounding_box.as_slice().as_flattened(), |encoder, range| {
+        encoder.word(range.lower_corner);
+        encoder.word(range.upper_corner);
+        encoder.word(range.step);
+        Some(())
+    })
 }
 
 fn decode_map(decoder: &mut Decoder<'_>) -> Option<TensorMap> {
+    let decode_range = |decoder: &mut Decoder<'_>| {
+        Some(PixelRange {
+            lower_corner: decoder.value()?,
+            upper_corner: decoder.value()?,
+            step: decoder.value()?,
+        })
+    };
     Some(TensorMap {
         pointer: decoder.value()?,
         sizes: decoder.list(Decoder::value)?,
         strides: decoder.list(Decoder::value)?,
-        element_bytes: decoder.value()?,
+        dtype: decoder
+            .value()
+            .and_then(|code: u32| TensorMap::TYPES.into_iter().find(|known| known.1 == code))?
+            .0,
         columns: decoder.value()?,
         rows: decoder.value()?,
+        bounding_box: decoder.list(decode_range)?.try_into().ok(),
     })
 }
 
@@ -136,9 +152,10 @@ mod tests {
                 pointer: 0,
                 sizes: vec![2, 3],
                 strides: vec![4],
-                element_bytes: 8,
+                dtype: crate::element::DType::F32,
                 columns: 64,
                 rows: 1,
+                bounding_box: Some([PixelRange { lower_corner: -1, upper_corner: 2, step: 3 }; 2]),
             }],
         }
     }

@@ -35,9 +35,10 @@ impl Kernel {
         self.instructions.iter().any(|Instruction { opcode, ty, .. }| match opcode {
             Opcode::Div | Opcode::Rem | Opcode::Sqrt => ty.is_float() || ty.bits() == 64,
             Opcode::RsqrtApprox => *ty == Type::F64,
-            Opcode::WarpBarrier | Opcode::ShuffleIndex | Opcode::ShuffleXor => {
-                !arch.has(Feature::InlineWarpSync)
-            }
+            Opcode::WarpBarrier
+            | Opcode::ShuffleIndex
+            | Opcode::ShuffleXor
+            | Opcode::Vote { .. } => !arch.has(Feature::InlineWarpSync),
             _ => false,
         })
     }
@@ -49,6 +50,12 @@ impl Kernel {
             Opcode::Matrix(Matrix::MmaSync(dtype)) => dtype.is_float() && dtype.size() == 1,
             Opcode::Convert(from, _) => is_fp8(from) || is_fp8(instruction.ty),
             _ => false,
+        })
+    }
+
+    pub fn reduces_vectors(&self) -> bool {
+        self.instructions.iter().any(|instruction| {
+            instruction.opcode == Opcode::ReduceAdd && instruction.sources.len() > 2
         })
     }
 

@@ -12,7 +12,7 @@ pub enum Matrix {
     /// `stmatrix`: the address, then the matrices.
     Stmatrix { transposed: bool },
     /// `mma.sync` with M = 16 and N = 8. The sources are four registers of A, two of B and four of
-    /// the accumulator.
+    /// the accumulator. For `f64` they are two, one and four, or with M = 8 one, one and two.
     MmaSync(DType),
     /// `wgmma.mma_async` with M = 64. The sources are a descriptor or four registers of A, then a
     /// descriptor of B. `operand_type` is the type of both operands. An operand is `transposed` if it is
@@ -30,7 +30,7 @@ impl Matrix {
     /// The type of source number `source`, in an instruction that has `count` sources.
     pub fn source_type(self, source: usize, count: usize) -> Type {
         let is_descriptor = matches!(self, Matrix::Wgmma { .. }) && (count == 2 || source == 4);
-        Type::Bits(if is_descriptor { 64 } else { 32 })
+        Type::Bits(if is_descriptor || self == Matrix::MmaSync(DType::F64) { 64 } else { 32 })
     }
 }
 

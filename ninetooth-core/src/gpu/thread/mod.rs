@@ -18,7 +18,7 @@ pub use interface::LaunchInterface;
 pub use kernel::Kernel;
 pub use matrix::{Matrix, descriptor};
 pub use parameter::{Parameter, ParameterSource, division_constants};
-pub use transfer::{TensorMap, Transfer};
+pub use transfer::{PixelRange, TensorMap, Transfer};
 pub use verify::verify;
 
 use crate::Site;
@@ -106,6 +106,8 @@ pub enum Opcode {
     Not,
     Shl,
     Shr,
+    /// `prmt`: four bytes from the eight of the first two sources, each chosen by 4 bits of the third.
+    Permute,
     Compare(Comparison),
     /// The first source if the third is true, else the second.
     Select,
@@ -119,12 +121,18 @@ pub enum Opcode {
     Load(Memory),
     Store(Memory),
     Atomic(AtomicKind),
+    /// `red.add`: an atomic addition of a vector, with no result.
+    ReduceAdd,
     /// Prefetches into L2. The payload is an offset in bytes from the source, a global address.
     Prefetch(i32),
     /// `shfl.sync.idx`: reads the first source from the lane that the second source names.
     ShuffleIndex,
     /// `shfl.sync.bfly`: reads the first source from lane `this lane ^ second source`.
     ShuffleXor,
+    /// `vote.sync`: whether a predicate holds in all lanes, or else in any.
+    Vote {
+        all: bool,
+    },
     /// `bar.sync`. With no sources it synchronises the whole block. Otherwise the sources are the
     /// number of a named barrier and its thread count.
     Barrier,
@@ -258,6 +266,7 @@ impl Opcode {
             self,
             Store(_)
                 | Atomic(_)
+                | ReduceAdd
                 | Prefetch(_)
                 | Barrier
                 | WarpBarrier
@@ -295,7 +304,9 @@ impl Instruction {
             (Opcode::Load(memory) | Opcode::Store(memory), 0) if memory.space == Space::Shared => {
                 Type::Bits(32)
             }
-            (Opcode::Load(_) | Opcode::Store(_) | Opcode::Atomic(_), 0) => Type::Bits(64),
+            (Opcode::Load(_) | Opcode::Store(_) | Opcode::Atomic(_) | Opcode::ReduceAdd, 0) => {
+                Type::Bits(64)
+            }
             _ => ty,
         }
     }

@@ -2,6 +2,7 @@
 //! instructions that a warp-specialised pipeline needs.
 
 use super::Type;
+use crate::element::DType;
 
 /// An mbarrier is named by its address, which is the first source unless the comment says
 /// otherwise.
@@ -38,8 +39,15 @@ pub enum Transfer {
         /// Whether the destination is named as `.shared::cta`, which a multicast cannot do.
         to_block: bool,
     },
+    /// Loads a column of pixels in im2col mode. The four coordinates, of the first pixel's window, are followed by the
+    /// offsets within a window along the width and the height, which have 16 bits.
+    TmaLoadIm2col {
+        to_block: bool,
+    },
     /// Stores one box. The sources are the shared address, the tensor map and the coordinates.
     TmaStore,
+    /// The same, but it adds the box to memory atomically, as elements of the tensor map's type.
+    TmaReduceAdd,
     /// Commits the preceding TMA stores as a group.
     BulkCommitGroup,
     /// Waits until at most this many groups of TMA stores are still reading shared memory.
@@ -67,9 +75,13 @@ pub enum Transfer {
 impl Transfer {
     pub fn source_type(self, source: usize) -> Type {
         use Transfer::*;
+        if matches!((self, source), (TmaLoadIm2col { .. }, 7..)) {
+            return Type::Unsigned(16);
+        }
         let wide = matches!(
             (self, source),
-            (CpAsync(_) | TmaLoad { .. } | TmaStore, 1) | (TensorMapGeneric | PrefetchTensorMap, 0)
+            (CpAsync(_) | TmaLoad { .. } | TmaLoadIm2col { .. } | TmaStore | TmaReduceAdd, 1)
+                | (TensorMapGeneric | PrefetchTensorMap, 0)
         );
         Type::Signed(if wide { 64 } else { 32 })
     }
@@ -85,30 +97,51 @@ pub struct TensorMap {
     pub sizes: Vec<usize>,
     /// The parameters that hold the stride, in bytes, of each dimension but the first.
     pub strides: Vec<usize>,
-    pub element_bytes: usize,
+    /// An unsigned integer, unless TMA is to add floats.
+    pub dtype: DType,
     /// The width of a box, in elements. Rows of over 16 bytes are swizzled in shared memory.
     pub columns: usize,
     /// The parameter that holds the height of a box. A box's extent in all further dimensions is 1.
     pub rows: usize,
+    /// Along the width and the height, for im2col mode. The rows of a box are then pixels.
+    pub bounding_box: Option<[PixelRange; 2]>,
+}
+
+/// Where windows start along one dimension: from `lower_corner`, in steps, to `upper_corner` past its last pixel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PixelRange {
+    pub lower_corner: i32,
+    /// The parameter that holds it.
+    pub upper_corner: usize,
+    pub step: u32,
 }
 
 impl TensorMap {
-    /// Its `CUtensorMapDataType`. TMA only moves bits, so that is the unsigned integer of the element's size.
+    /// The types that it may have, each with its `CUtensorMapDataType`.
+    pub const TYPES: [(DType, u32); 7] = [
+        (DType::U8, 0),
+        (DType::U16, 1),
+        (DType::U32, 2),
+        (DType::U64, 4),
+        (DType::F16, 6),
+        (DType::F32, 7),
+        (DType::BF16, 9),
+    ];
+
+    /// The type of a map that only moves elements of `dtype`, or that `adds` them too.
+    pub fn type_for(dtype: DType, adds: bool) -> DType {
+        let suits = |&known: &DType| {
+            if adds && dtype.is_float() { known == dtype } else { known.size() == dtype.size() }
+        };
+        Self::TYPES.into_iter().map(|(known, _)| known).find(suits).unwrap_or(DType::U64)
+    }
+
     pub fn data_type(&self) -> u32 {
-        const UINT8: u32 = 0;
-        const UINT16: u32 = 1;
-        const UINT32: u32 = 2;
-        const UINT64: u32 = 4;
-        match self.element_bytes {
-            1 => UINT8,
-            2 => UINT16,
-            4 => UINT32,
-            _ => UINT64,
-        }
+        Self::TYPES.into_iter().find(|&(known, _)| known == self.dtype).map_or(0, |(_, code)| code)
     }
 
     /// Its `CUtensorMapSwizzle`, from 0 for rows of 16 bytes to 3 for rows of 128.
     pub fn swizzle(&self) -> u32 {
-        (self.columns * self.element_bytes / 16).ilog2()
+        (self.columns * self.dtype.size() / 16).ilog2()
     }
 }

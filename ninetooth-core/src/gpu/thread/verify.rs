@@ -54,7 +54,7 @@ fn is_well_formed(instruction: &Instruction, kernel: &Kernel, labels: &FxHashSet
         |count: usize| matches!(count, 1 | 2 | 4) && count as u32 * instruction.ty.bits() <= 128;
     match instruction.opcode {
         Opcode::Load(_) => is_vector(instruction.destinations.len()),
-        Opcode::Store(_) => is_vector(instruction.sources.len() - 1),
+        Opcode::Store(_) | Opcode::ReduceAdd => is_vector(instruction.sources.len() - 1),
         Opcode::Branch(label) => labels.contains(&label),
         Opcode::Parameter(index) => index < kernel.interface.parameters.len(),
         _ => true,

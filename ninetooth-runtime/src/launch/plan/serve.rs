@@ -106,7 +106,7 @@ impl Tuner<'_, '_> {
         }
         let (_, facts) = &key;
         let binding = Binding { values: self.binding.values.clone(), facts: facts.clone() };
-        let prepared = self.with(&binding)?.favourite(Demand::Widest)?;
+        let prepared = self.with(&binding)?.unsplit().favourite(Demand::Widest)?;
         let variant = variant_of(&prepared)?;
         self.plans().coverage.general.insert(key, variant);
         Ok(prepared)

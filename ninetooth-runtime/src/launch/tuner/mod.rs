@@ -13,7 +13,7 @@ use std::sync::Arc;
 use ninetooth_core::config::{Config, ConfigValues};
 use ninetooth_core::specialise::Binding;
 use ninetooth_core::trace::Trace;
-use ninetooth_core::tune::{Ranked, Space, shortlist, siblings};
+use ninetooth_core::tune::{Ranked, Sample, Space, Table, shortlist, siblings};
 use ninetooth_core::{COMPILER, ErrorKind, Hash, Result, Target, commas, error};
 
 use super::build::Demand;
@@ -47,7 +47,13 @@ impl<'a, 'call> Tuner<'a, 'call> {
         binding: &'a Binding,
     ) -> Result<Self> {
         let space = Space::new(trace, binding, device.0.machine()?, &request.pinned)?;
-        Ok(Tuner { device, request, trace, binding, space })
+        let tuner = Tuner { device, request, trace, binding, space };
+        Ok(if device.holds_one_config() { tuner.unsplit() } else { tuner })
+    }
+
+    /// For a config that must serve every size, which split-K cannot.
+    pub fn unsplit(self) -> Self {
+        Tuner { space: self.space.unsplit(), ..self }
     }
 
     /// A tuner for the same launch, with other facts or sizes.
@@ -170,7 +176,7 @@ impl<'a, 'call> Tuner<'a, 'call> {
 
     fn tune(&self, key: Hash) -> Result<ConfigValues> {
         let device = &self.device.0;
-        let ranked = self.space.ranked()?;
+        let ranked = self.space.ranked_on(&self.sample()?)?;
         let configs = shortlist(&ranked, self.max_configs(&ranked));
         // With no room to race in, the cost model decides, and a later process may try again.
         let Some(outcome) = self.find_winner(&ranked, &configs)? else {
@@ -188,6 +194,23 @@ impl<'a, 'call> Tuner<'a, 'call> {
             device.cache.write_json(Kind::Tuned, key, &tuned.to_json());
         }
         Ok(outcome.winner)
+    }
+
+    /// Reads the inputs that may hold trip counts.
+    fn sample(&self) -> Result<Sample> {
+        let mut sample = Sample::default();
+        for number in Sample::tables(self.trace) {
+            let parameter = self.trace.signature.tensors[number].parameter;
+            if let Some((tensor, false)) =
+                parameter.and_then(|parameter| self.request.arguments[parameter].as_tensor())
+                && (1..=Sample::MAX_TABLE_BYTES).contains(&tensor.span_bytes())
+            {
+                let mut bytes = vec![0; tensor.span_bytes()];
+                self.with_inputs(|queue| queue.download(tensor.address(), &mut bytes))?;
+                sample.0.insert(number, Table { bytes, strides: tensor.strides.clone() });
+            }
+        }
+        Ok(sample)
     }
 
     fn max_configs(&self, ranked: &[Ranked]) -> usize {

@@ -20,9 +20,11 @@ pub fn k_steps(dot: &Dot) -> impl Iterator<Item = usize> + use<> {
 }
 
 /// The places of a thread's registers for the 16x8 fragment of the accumulator at a corner.
-pub fn accumulator_places(layout: &Layout, row: usize, column: usize) -> [usize; 4] {
-    [[0, 0], [0, 1], [8, 0], [8, 1]]
-        .map(|[down, across]| layout.place(layout.tile.point(&[row + down, column + across])))
+pub fn accumulator_places(dot: &Dot, row: usize, column: usize) -> [usize; 4] {
+    let place = |at: [usize; 2]| {
+        dot.layout.place(dot.layout.tile.point(&[at[dot.axis(0)], at[dot.axis(1)]]))
+    };
+    [[0, 0], [0, 1], [8, 0], [8, 1]].map(|[down, across]| place([row + down, column + across]))
 }
 
 /// One operand of a `dot`, as a source of fragments.
@@ -46,10 +48,14 @@ impl<'a> Fragments<'a> {
         let size = dot.dtype.size();
         let mut points = Vec::new();
         for corner in dot.fragment_corners(side) {
-            for &[outer, bytes] in WORDS[side] {
-                let in_word = (0..4 / size).map(|element| first_k + bytes / size + element);
-                points
-                    .extend(in_word.map(|k| operand_point(&layout.tile, side, corner + outer, k)));
+            // The lanes of a row have all of K in one register of `f64` each.
+            for &[outer, bytes] in WORDS[side].iter().filter(|[_, bytes]| size <= 4 || *bytes == 0)
+            {
+                let in_word =
+                    (0..(4 / size).max(1)).map(|element| first_k + bytes / size + element);
+                points.extend(
+                    in_word.map(|k| operand_point(&layout.tile, dot.axis(side), corner + outer, k)),
+                );
             }
         }
         let elements = match shared {

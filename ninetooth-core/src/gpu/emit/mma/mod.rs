@@ -13,23 +13,58 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 
 use super::tile::{Fragment, SharedTile, TileEmitter};
+use crate::gpu::plan::smem::OperandBuffers;
 use crate::gpu::plan::{Dot, OperandSource};
 use crate::gpu::thread::*;
 use crate::ir::Value;
 use crate::layout::{Points, SwizzledLayout};
 use crate::target::MmaKind;
 
+/// The buffers of a `dot`'s computed operands, and which of them is next.
+pub struct OperandBufferState {
+    buffers: OperandBuffers,
+    next: Register,
+}
+
+impl OperandBufferState {
+    pub fn new(emitter: &mut Emitter, buffers: OperandBuffers) -> Self {
+        OperandBufferState { buffers, next: emitter.variable(Class::B32, ZERO) }
+    }
+
+    /// The address of a buffer that no `wgmma` reads any more. Of two, the older is free, because every warp waited
+    /// for the `wgmma` that read it before it came to the barrier of the newer.
+    fn acquire(&self, tile: &mut TileEmitter<'_>) -> Operand {
+        let OperandBuffers { start, count, bytes, .. } = self.buffers;
+        if count == 1 {
+            tile.barrier();
+        }
+        let emitter = &mut tile.emitter;
+        // A copy, since the emitter takes what it has computed from a register to stay valid.
+        let index = emitter.variable(Class::B32, self.next.into()).into();
+        let following = emitter.compute(
+            Opcode::Xor,
+            Type::Bits(32),
+            &[index, Operand::Immediate(count as u64 - 1)],
+        );
+        emitter.assign(self.next, following);
+        let base = emitter.special(Special::SharedBase);
+        let first = emitter.offset(base, start);
+        emitter.indexed(first, index, bytes)
+    }
+}
+
 /// `stages` has the tiles of the stages that have been acquired. A `wgmma` is left in flight.
 pub fn dot(
     tile: &mut TileEmitter<'_>,
     dot: &Dot,
     stages: &FxHashMap<Value, SharedTile>,
+    buffers: Option<&OperandBufferState>,
     in_place: Option<Value>,
 ) {
     // A layout conversion overwrites the temporaries, so it comes before an operand goes there.
     let mut accumulator = prepare_operands(tile, dot);
     let mut operands = dot.operands().map(|operand| stages.get(&operand.value).cloned());
-    write_computed_operands(tile, dot, &mut operands);
+    write_computed_operands(tile, dot, buffers, &mut operands);
     match (dot.kind, operands) {
         (MmaKind::Fma, [Some(left), Some(right)]) => {
             fma::multiply(tile, dot, [&left, &right], &mut accumulator)
@@ -52,10 +87,11 @@ pub fn prepare_operands(tile: &mut TileEmitter<'_>, dot: &Dot) -> Vec<Operand> {
     addend
 }
 
-/// Writes the operands that need it to a temporary, and puts them among `in_shared`.
+/// Writes the operands that need it to their buffer or to a temporary, and puts them among `in_shared`.
 fn write_computed_operands(
     tile: &mut TileEmitter<'_>,
     dot: &Dot,
+    buffers: Option<&OperandBufferState>,
     in_shared: &mut [Option<SharedTile>; 2],
 ) {
     let mut computed = Vec::new();
@@ -64,9 +100,10 @@ fn write_computed_operands(
             let dtype = tile.dtype(operand.value);
             let fragment = tile.fragment(operand.value);
             // K is the contiguous axis, unless threads hold longer runs along the other and the reader can transpose.
-            let runs_across_k = fragment.layout.runs(side).0 > fragment.layout.runs(1 - side).0;
+            let outer = dot.axis(side);
+            let runs_across_k = fragment.layout.runs(outer).0 > fragment.layout.runs(1 - outer).0;
             let can_transpose = dtype.size() == 2 || dot.kind == MmaKind::Fma;
-            let inner = if runs_across_k && can_transpose { side } else { 1 - side };
+            let inner = if runs_across_k && can_transpose { outer } else { 1 - outer };
             computed.push((
                 side,
                 dtype,
@@ -78,10 +115,15 @@ fn write_computed_operands(
     if computed.is_empty() {
         return;
     }
-    let mut start =
-        tile.temporary(computed.iter().map(|(_, _, layout, _)| layout.bytes).sum(), true);
+    let (base, mut start) = match buffers {
+        Some(buffers) => (buffers.acquire(tile), 0),
+        None => {
+            let start =
+                tile.temporary(computed.iter().map(|(_, _, layout, _)| layout.bytes).sum(), true);
+            (tile.emitter.special(Special::SharedBase), start)
+        }
+    };
     for (side, dtype, layout, fragment) in computed {
-        let base = tile.emitter.special(Special::SharedBase);
         let to =
             SharedTile { base: tile.emitter.offset(base, start), layout: Rc::new(layout), dtype };
         tile.write_shared(&to, &fragment.layout.spread, &fragment.registers);
@@ -94,7 +136,7 @@ fn write_computed_operands(
     tile.barrier();
 }
 
-/// A point of the left (0) or right (1) operand, from its row or its column, and its place along K.
-fn operand_point(operand: &Points, side: usize, outer: usize, k: usize) -> u64 {
-    operand.point(&if side == 0 { [outer, k] } else { [k, outer] })
+/// A point of an operand, from its place along K, and along the other axis, which is `axis`.
+fn operand_point(operand: &Points, axis: usize, outer: usize, k: usize) -> u64 {
+    operand.point(&if axis == 0 { [outer, k] } else { [k, outer] })
 }

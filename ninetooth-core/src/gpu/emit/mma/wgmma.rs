@@ -4,7 +4,7 @@ use super::fragments::{Fragments, accumulator_places, k_steps};
 use super::operand_point;
 use crate::gpu::emit::ptxas::warp_start;
 use crate::gpu::emit::tile::{SharedTile, TileEmitter};
-use crate::gpu::plan::Dot;
+use crate::gpu::plan::{Dot, OperandSource};
 use crate::gpu::thread::Operand::Immediate;
 use crate::gpu::thread::*;
 use crate::ir::Value;
@@ -44,14 +44,24 @@ pub(super) fn multiply(
             .filter(|&(&register, element)| element != register.into());
         moves.for_each(|(&register, element)| tile.emitter.assign(register, element));
     }
-    let left = left.map_or_else(|| Left::Words(left_words(tile, dot)), Left::Shared);
+    let left = match left {
+        Some(left) if dot.left.source != OperandSource::PipelineThroughRegisters => {
+            Left::Shared(left)
+        }
+        _ => Left::Words(left_words(tile, dot, left.as_ref())),
+    };
     issue(tile, dot, &left, right, &accumulator, starts_at_zero);
     accumulator.into_iter().map(Operand::from).collect()
 }
 
-/// A left operand that is in registers: for each step of K, four words for each fragment of rows.
-pub fn left_words(tile: &mut TileEmitter<'_>, dot: &Dot) -> Vec<Operand> {
-    let fragments = Fragments::new(dot, 0, None);
+/// A left operand that is in registers, or is read from `shared` into them: for each step of K, four words for each
+/// fragment of rows.
+pub fn left_words(
+    tile: &mut TileEmitter<'_>,
+    dot: &Dot,
+    shared: Option<&SharedTile>,
+) -> Vec<Operand> {
+    let fragments = Fragments::new(dot, 0, shared);
     k_steps(dot).flat_map(|first_k| fragments.words(tile, first_k)).collect()
 }
 
@@ -64,8 +74,10 @@ pub fn issue(
     starts_at_zero: bool,
 ) {
     let [rows, columns] = [0, 1].map(|axis| dot.fragment_corners(axis));
-    let transposed =
-        [matches!(left, Left::Shared(left) if left.layout.inner == 0), right.layout.inner == 1];
+    let transposed = [
+        matches!(left, Left::Shared(left) if left.layout.inner == dot.axis(0)),
+        right.layout.inner == dot.axis(1),
+    ];
     tile.emitter.mark(Opcode::Matrix(Matrix::WgmmaFence));
     for (step, first_k) in k_steps(dot).enumerate() {
         let accumulates = step > 0 || !starts_at_zero;
@@ -78,8 +90,7 @@ pub fn issue(
                     Left::Words(words) => words[4 * (step * rows.len() + index)..][..4].to_vec(),
                 };
                 sources.push(describe(tile, dot, 1, right, run[0], first_k));
-                let places =
-                    run.iter().flat_map(|&column| accumulator_places(&dot.layout, row, column));
+                let places = run.iter().flat_map(|&column| accumulator_places(dot, row, column));
                 let registers: Vec<_> = places.map(|place| accumulator[place]).collect();
                 tile.emitter.emit(TRUE, opcode, Type::Bits(32), &registers, &sources);
             }
@@ -98,10 +109,10 @@ fn describe(
     k: usize,
 ) -> Operand {
     let SwizzledLayout { tile: points, offsets, row_bytes, panel_bytes, .. } = &*operand.layout;
-    let offset = |outer, k| offsets.apply(operand_point(points, side, outer, k));
+    let offset = |outer, k| offsets.apply(operand_point(points, dot.axis(side), outer, k));
     let of_bit = |(bit, &column): (usize, &u64)| match bit < WARPGROUP_BITS {
         true => 0,
-        false => offset(dot.layout.tile.coordinate(column, side), 0),
+        false => offset(dot.layout.tile.coordinate(column, dot.axis(side)), 0),
     };
     let of_warpgroup = LinearMap::new(
         dot.layout.spread.threads.columns().iter().enumerate().map(of_bit).collect(),

@@ -47,10 +47,10 @@ struct Stage {
 /// Who arrives at "empty".
 #[derive(Clone, Copy)]
 struct Releasers {
-    /// The blocks whose consumers do: with multicast, all that the producers write to.
+    /// The blocks in each of which a warp arrives once: with multicast, all that the producers write to.
     blocks: usize,
-    /// The lanes of each of their warps.
-    lanes: usize,
+    /// Whether each lane arrives in its own block.
+    has_lanes: bool,
 }
 
 impl Releasers {
@@ -58,7 +58,12 @@ impl Releasers {
         let blocks =
             if pipeline.loads.iter().any(|load| load.multicast) { plan.outline.cluster } else { 1 };
         // compute-sanitizer's racecheck does not let one lane arrive for the others where threads fill the stage.
-        Releasers { blocks, lanes: if blocks == 1 && !pipeline.is_all_tma() { WARP } else { 1 } }
+        let has_lanes = !pipeline.is_all_tma();
+        Releasers { blocks: if has_lanes && blocks == 1 { 0 } else { blocks }, has_lanes }
+    }
+
+    fn arrivals_for_each_warp(self) -> usize {
+        self.blocks + if self.has_lanes { WARP } else { 0 }
     }
 }
 
@@ -70,9 +75,9 @@ impl<'a> PipelineState<'a> {
         {
             let copying_warps =
                 if pipeline.is_all_tma() { 0 } else { plan.outline.active_producers };
-            let Releasers { blocks, lanes } = Releasers::of(plan, pipeline);
             let at_full = usize::from(pipeline.has_tma()) + copying_warps;
-            let at_empty = blocks * plan.outline.settings.warps * lanes;
+            let at_empty = plan.outline.settings.warps
+                * Releasers::of(plan, pipeline).arrivals_for_each_warp();
             for (index, arrivals) in
                 [at_full, at_empty].repeat(stages.count).into_iter().enumerate()
             {
@@ -180,9 +185,12 @@ impl<'a> PipelineState<'a> {
 
     fn release_stage(&self, tile: &mut TileEmitter<'_>, guard: Operand, full: Operand) {
         let empty = tile.emitter.offset(full, MBARRIER_BYTES);
-        match self.releasers {
-            Releasers { blocks, lanes: 1 } => arrive_once_for_warp(tile, guard, empty, blocks),
-            _ => tile.emitter.transfer(guard, Transfer::MbarrierArrive, &[empty]),
+        let Releasers { blocks, has_lanes } = self.releasers;
+        if has_lanes {
+            tile.emitter.transfer(guard, Transfer::MbarrierArrive, &[empty]);
+        }
+        if blocks > 0 {
+            arrive_once_for_warp(tile, guard, empty, blocks);
         }
     }
 

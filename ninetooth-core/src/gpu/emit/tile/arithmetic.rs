@@ -27,6 +27,11 @@ impl TileEmitter<'_> {
         dtype: DType,
         operands: &[Vec<Operand>],
     ) -> Vec<Operand> {
+        if let (Operator::Add | Operator::Sub | Operator::Mul, DType::F16 | DType::BF16, [a, b]) =
+            (operator, dtype, operands)
+        {
+            return self.map_in_pairs(operator, dtype, [a, b]);
+        }
         let pair = match (operator, dtype) {
             (Operator::Convert(DType::F8E4M3), _) => Some(Type::E4M3x2),
             (Operator::Convert(DType::F8E5M2), _) => Some(Type::E5M2x2),
@@ -62,6 +67,9 @@ impl TileEmitter<'_> {
         dtype: DType,
         operands: &[Operand],
     ) -> Operand {
+        if let Some(result) = self.map_bit_fields(operator, dtype, operands) {
+            return result;
+        }
         let ty = type_of(dtype);
         let bits = class_of(dtype).ty();
         let rounds = |rounding| Opcode::Convert(ty, rounding);

@@ -1,6 +1,8 @@
-//! Atomics: one instruction where the target has it, else a loop around compare-and-swap.
+//! Atomics: one instruction where the target has it, else a loop around compare-and-swap. Additions of floats whose
+//! results are unused may be vectors.
 
 use super::arithmetic::type_of;
+use super::global::{Guards, Vector};
 use super::{Fragment, TileEmitter, class_of};
 use crate::element::DType;
 use crate::gpu::thread::*;
@@ -21,14 +23,13 @@ impl<'a> TileEmitter<'a> {
         let dtype = self.dtype(result);
         let operands: Vec<_> =
             operands.iter().map(|&operand| self.value(operand, &layout)).collect();
+        let (vectors, guards) = self.vectors(statement, access, access_layout, true);
+        if access_layout.contiguity.width > 1 {
+            return self.add_vectors(&vectors, &guards, dtype, &operands[0]);
+        }
         let mut registers = Vec::new();
-        for vector in self.vectors(statement, access, access_layout, true).0 {
-            let offset = Type::Signed(64).immediate(vector.memory.offset.into());
-            let mut sources = vec![self.emitter.compute(
-                Opcode::Add,
-                Type::Signed(64),
-                &[vector.address, offset],
-            )];
+        for vector in vectors {
+            let mut sources = vec![self.displaced(vector.address, vector.memory)];
             for operand in &operands {
                 sources.push(
                     self.emitter.variable(class_of(dtype), operand[vector.registers[0]]).into(),
@@ -45,13 +46,50 @@ impl<'a> TileEmitter<'a> {
         }
         let fragment = Fragment { layout, registers };
         // Only the first replica of an element has made the update, and has its old value.
-        let is_used = || {
-            self.program.function.body.statements.iter().any(|other| other.uses().contains(&result))
-        };
-        let is_needed_elsewhere = fragment.layout.spread.replica_bits() != 0 && is_used();
+        let is_needed_elsewhere =
+            fragment.layout.spread.replica_bits() != 0 && self.uses[result.0] > 0;
         let fragment =
             if is_needed_elsewhere { self.broadcast_first(dtype, fragment) } else { fragment };
         self.define(result, fragment);
+    }
+
+    fn add_vectors(
+        &mut self,
+        vectors: &[Vector],
+        guards: &Guards,
+        dtype: DType,
+        values: &[Operand],
+    ) {
+        let ty = match dtype {
+            DType::F16 => Type::F16x2,
+            DType::BF16 => Type::BF16x2,
+            _ => Type::F32,
+        };
+        for vector in vectors {
+            let elements: Vec<_> = vector.registers.iter().map(|&place| values[place]).collect();
+            let sources =
+                [vec![self.displaced(vector.address, vector.memory)], self.words(&elements, dtype)]
+                    .concat();
+            self.emitter.emit(vector.whole, Opcode::ReduceAdd, ty, &[], &sources);
+        }
+        self.at_edges(vectors, |tile, index| {
+            let vector = &vectors[index];
+            for ((guard, memory), &place) in
+                tile.elements(vector, guards, dtype).into_iter().zip(&vector.registers)
+            {
+                let sources = [
+                    tile.displaced(vector.address, memory),
+                    tile.emitter.variable(class_of(dtype), values[place]).into(),
+                ];
+                tile.emitter.emit(guard, Opcode::ReduceAdd, type_of(dtype), &[], &sources);
+            }
+        });
+    }
+
+    /// An address with its constant offset added.
+    pub fn displaced(&mut self, address: Operand, memory: Memory) -> Operand {
+        let wide = Type::Signed(64);
+        self.emitter.compute(Opcode::Add, wide, &[address, wide.immediate(memory.offset.into())])
     }
 
     fn native(&self, op: AtomicOp, dtype: DType) -> Option<(AtomicKind, Type)> {

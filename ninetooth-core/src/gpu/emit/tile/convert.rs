@@ -46,8 +46,7 @@ impl TileEmitter<'_> {
         )[0];
         let base = self.emitter.special(Special::SharedBase);
         let read = |point: &Expr| {
-            let index = self.index(point);
-            let index = self.resized(index, self.index_type, Type::Signed(32));
+            let index = self.index_as(point, Type::Signed(32));
             let sources = [index, Immediate(dtype.size() as u64), base];
             let address = self.emitter.compute(Opcode::MulAdd, Type::Signed(32), &sources);
             let words = self.read(

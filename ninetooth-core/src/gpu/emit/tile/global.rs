@@ -32,20 +32,32 @@ pub struct Guards {
 }
 
 impl<'a> TileEmitter<'a> {
-    pub fn load(&mut self, statement: &'a Statement, access: &Access) {
-        let result = statement.results[0];
-        let access_layout @ AccessLayout { layout, contiguity } = self.layouts.access(statement);
-        let dtype = self.dtype(result);
+    pub fn load(
+        &mut self,
+        statement: &'a Statement,
+        access: &Access,
+        access_layout: &AccessLayout,
+    ) -> Fragment {
+        let AccessLayout { layout, contiguity } = access_layout;
+        let dtype = self.dtype(statement.results[0]);
         // Replicas of an element must agree, even while another program writes it.
         let first_replica_only =
             self.program.is_contended(access.tensor) && layout.spread.replica_bits() != 0;
         let (vectors, guards) = self.vectors(statement, access, access_layout, first_replica_only);
-        let words: Vec<_> = vectors
-            .iter()
-            .map(|vector| {
-                self.read(vector.whole, dtype, contiguity.width, vector.address, vector.memory)
-            })
-            .collect();
+        // Several of a thread's elements may be one in memory, as the keys of a page have one entry in its table.
+        let mut known = FxHashMap::default();
+        let read = |(index, vector): (usize, &Vector)| {
+            let key = (
+                vector.whole,
+                vector.address,
+                vector.memory,
+                (vector.straddles != ZERO).then_some(index),
+            );
+            let read =
+                || self.read(vector.whole, dtype, contiguity.width, vector.address, vector.memory);
+            known.entry(key).or_insert_with(read).clone()
+        };
+        let words: Vec<_> = vectors.iter().enumerate().map(read).collect();
         self.at_edges(&vectors, |tile_emitter, index| {
             let elements = tile_emitter.elements(&vectors[index], &guards, dtype).into_iter();
             let address = vectors[index].address;
@@ -74,9 +86,7 @@ impl<'a> TileEmitter<'a> {
             }
         }
         let fragment = Fragment { layout: layout.clone(), registers };
-        let fragment =
-            if first_replica_only { self.broadcast_first(dtype, fragment) } else { fragment };
-        self.define(result, fragment);
+        if first_replica_only { self.broadcast_first(dtype, fragment) } else { fragment }
     }
 
     pub fn store(
@@ -163,8 +173,9 @@ impl<'a> TileEmitter<'a> {
     fn address(&mut self, tensor: usize, offset: &Expr) -> (Operand, i32) {
         let size = self.program.tensors[tensor].dtype.size() as i64;
         let constant = if offset.offset().abs() < (1 << 22) / size { offset.offset() } else { 0 };
-        let ty = self.index_type;
-        let index = self.index(&(offset - constant));
+        let rest = offset - constant;
+        let ty = self.index_type([&rest]);
+        let index = self.index(&rest);
         let base = self.emitter.parameter(ParameterSource::Pointer(tensor), Class::B64);
         let opcode = if ty.bits() == 32 { Opcode::MulAddWide } else { Opcode::MulAdd };
         (
@@ -203,7 +214,7 @@ impl<'a> TileEmitter<'a> {
 
     /// Emits `each` for the vectors that may straddle an edge, on a path that threads skip when
     /// none of theirs does.
-    fn at_edges(&mut self, vectors: &[Vector], each: impl Fn(&mut Self, usize)) {
+    pub(super) fn at_edges(&mut self, vectors: &[Vector], each: impl Fn(&mut Self, usize)) {
         let needed =
             vectors.iter().fold(ZERO, |needed, vector| self.emitter.or(needed, vector.straddles));
         if needed != ZERO {
@@ -219,7 +230,7 @@ impl<'a> TileEmitter<'a> {
     }
 
     /// For each element of a vector that straddles an edge, whether to move it, and where it is.
-    fn elements(
+    pub(super) fn elements(
         &mut self,
         vector: &Vector,
         guards: &Guards,
@@ -281,7 +292,7 @@ impl<'a> TileEmitter<'a> {
             return parts.to_vec();
         }
         let pairs: Vec<_> =
-            parts.chunks(2).map(|pair| self.emitter.join([pair[0], pair[1]], 2 * bits)).collect();
+            parts.chunks(2).map(|pair| self.join([pair[0], pair[1]], bits)).collect();
         self.pack(&pairs, 2 * bits)
     }
 
@@ -297,6 +308,7 @@ impl<'a> TileEmitter<'a> {
             let bits = dtype.bits() * (count / parts.len()) as u32;
             parts = parts.into_iter().flat_map(|whole| self.emitter.split(whole, bits)).collect();
         }
+        self.note_bit_fields(words, dtype, &parts);
         parts.into_iter().map(|bits| self.decoded(dtype, bits)).collect()
     }
 }

@@ -11,27 +11,38 @@ use rustc_hash::FxHashMap;
 use super::TileEmitter;
 use crate::gpu::thread::Operand::Immediate;
 use crate::gpu::thread::*;
-use crate::ir::named_values;
+use crate::ir::{IndexWidth, named_values};
 use crate::layout::{Layout, LinearMap};
 use crate::symbolic::{Atom, Binary, Expr, Node, Term, Var};
 
+const NARROW: Type = Type::Signed(32);
+const WIDE: Type = Type::Signed(64);
+
+/// A 64-bit value that is only compared with constants below this is clamped to it, and compared in 32 bits.
+const CLAMP: i64 = 1 << 30;
+
 impl TileEmitter<'_> {
-    /// Makes a variable of index maps stand for an unsigned 32-bit value.
-    pub fn bind(&mut self, var: Var, value: Operand) {
-        let index = self.resized(value, Type::Unsigned(32), self.index_type);
-        self.bind_index(var, index);
+    /// The type that is wide enough for each of some expressions.
+    pub fn index_type<'e>(&self, exprs: impl IntoIterator<Item = &'e Expr>) -> Type {
+        if exprs.into_iter().all(|expr| self.width.is_narrow(expr)) { NARROW } else { WIDE }
     }
 
-    /// The same, for a value that has the type of indices.
-    pub fn bind_index(&mut self, var: Var, index: Operand) {
-        self.variables.insert(var, index);
+    /// Makes a variable of index maps stand for a 32-bit value that is not negative.
+    pub fn bind(&mut self, var: Var, value: Operand) {
+        let ty = self.index_type([&Expr::default()]);
+        let index = self.resized(value, Type::Unsigned(32), ty);
+        self.bind_index(var, index, ty);
+    }
+
+    pub fn bind_index(&mut self, var: Var, index: Operand, ty: Type) {
+        self.variables.insert(var, (index, ty));
     }
 
     /// Says where in the grid the program is.
     pub fn locate(&mut self, coordinates: &[Expr]) {
         for (axis, coordinate) in coordinates.iter().enumerate() {
             let index = self.index(coordinate);
-            self.variables.insert(Var::Program(axis), index);
+            self.bind_index(Var::Program(axis), index, self.index_type([coordinate]));
         }
     }
 
@@ -41,12 +52,7 @@ impl TileEmitter<'_> {
     }
 
     /// The same, at only those points that have none of some bits.
-    pub(super) fn at_points_without(
-        &mut self,
-        bits: u64,
-        expr: &Expr,
-        layout: &Rc<Layout>,
-    ) -> Vec<Expr> {
+    pub fn at_points_without(&mut self, bits: u64, expr: &Expr, layout: &Rc<Layout>) -> Vec<Expr> {
         let tile = &layout.tile;
         let origin = layout.origin();
         let axes = (0..tile.rank()).filter(|&axis| expr.mentions(|var| var == Var::Element(axis)));
@@ -84,9 +90,9 @@ impl TileEmitter<'_> {
     }
 
     /// The value of a map that is the same for all elements.
-    pub fn uniform(&mut self, expr: &Expr) -> Operand {
+    pub fn uniform(&mut self, expr: &Expr, ty: Type) -> Operand {
         let expr = self.at_points(expr, &self.layouts.scalar_layout()).remove(0);
-        self.index(&expr)
+        self.index_as(&expr, ty)
     }
 
     /// Whether such a map is at least 0.
@@ -95,21 +101,39 @@ impl TileEmitter<'_> {
         self.test(&expr)
     }
 
-    /// A variable for an `i64` register, whose bounds have shown that it fits an index.
+    /// A variable for an `i64` register.
     fn local(&mut self, register: Operand) -> Var {
-        let index = self.resized(register, Type::Signed(64), self.index_type);
+        let ty = if *self.width == IndexWidth::Narrow { NARROW } else { WIDE };
+        let index = self.resized(register, WIDE, ty);
+        self.name(index, ty)
+    }
+
+    /// A symbol for a 32-bit value that is not negative.
+    pub fn variable(
+        &mut self,
+        value: Operand,
+        lower: impl Into<Expr>,
+        upper: impl Into<Expr>,
+    ) -> Expr {
+        let ty = self.index_type([&Expr::default()]);
+        let index = self.resized(value, Type::Unsigned(32), ty);
+        Expr::symbol(self.name(index, ty), lower, upper)
+    }
+
+    fn name(&mut self, index: Operand, ty: Type) -> Var {
         let count = self.locals.len();
         let var = *self.locals.entry(index).or_insert(Var::Local(count));
-        self.variables.insert(var, index);
+        self.bind_index(var, index, ty);
         var
     }
 
-    pub(super) fn wide_index(&mut self, expr: &Expr) -> Operand {
+    /// `ty` must be wide enough for the value.
+    pub fn index_as(&mut self, expr: &Expr, ty: Type) -> Operand {
         let index = self.index(expr);
-        self.resized(index, self.index_type, Type::Signed(64))
+        self.resized(index, self.index_type([expr]), ty)
     }
 
-    /// Converts between integers of 32 and 64 bits.
+    /// Converts between integers of 32 and 64 bits, or from those to 16.
     pub(super) fn resized(&mut self, value: Operand, from: Type, to: Type) -> Operand {
         match value {
             _ if from.bits() == to.bits() => value,
@@ -125,30 +149,37 @@ impl TileEmitter<'_> {
         if let Some(holds) = expr.decide() {
             return Immediate(holds.into());
         }
-        let ty = self.index_type;
-        let value = self.index(&(&expr - expr.offset()));
+        let terms = &expr - expr.offset();
+        let mut ty = self.index_type([&expr]);
+        let mut value = self.index_as(&terms, ty);
+        // The tests of a thread's elements differ only in their constants, and so share the clamp.
+        if ty == WIDE && *self.width != IndexWidth::Wide && expr.offset().abs() < CLAMP {
+            value = self.emitter.compute(Opcode::Min, WIDE, &[value, WIDE.immediate(CLAMP)]);
+            value = self.emitter.compute(Opcode::Max, WIDE, &[value, WIDE.immediate(-CLAMP)]);
+            value = self.resized(value, WIDE, NARROW);
+            ty = NARROW;
+        }
         self.emitter.compare(Comparison::LessEqual, ty, ty.immediate(-expr.offset()), value)
     }
 
+    /// The value of an expression, in its own [type](Self::index_type).
     pub(super) fn index(&mut self, expr: &Expr) -> Operand {
-        let ty = self.index_type;
         if let Some(known) = self.indices.get(expr) {
             return known;
         }
+        let ty = self.index_type([expr]);
         let value = match (expr.as_constant(), expr.offset()) {
             (Some(constant), _) => ty.immediate(constant),
             (None, 0) => {
                 // Terms of the host come last, so that sums which differ only in them share the rest.
                 let mut terms: Vec<_> = expr.terms().iter().collect();
                 terms.sort_by_key(|term| term.factors.iter().all(Atom::is_host));
-                if let Some(parts) =
-                    self.group.hoists_indices.then(|| invariant_and_varying(&terms)).flatten()
-                {
-                    let parts = parts.map(|part| self.index(&part));
+                if let Some(parts) = self.split_sum(&terms, ty) {
+                    let parts = parts.map(|part| self.index_as(&part, ty));
                     return self.emitter.compute(Opcode::Add, ty, &parts);
                 }
                 terms.into_iter().fold(ZERO, |sum, term| {
-                    let product = self.product(&term.factors);
+                    let product = self.product(&term.factors, ty);
                     self.emitter.compute(
                         Opcode::MulAdd,
                         ty,
@@ -157,7 +188,7 @@ impl TileEmitter<'_> {
                 })
             }
             (None, offset) => {
-                let rest = self.index(&(expr - offset));
+                let rest = self.index_as(&(expr - offset), ty);
                 self.emitter.compute(Opcode::Add, ty, &[rest, ty.immediate(offset)])
             }
         };
@@ -165,51 +196,72 @@ impl TileEmitter<'_> {
         value
     }
 
-    fn product(&mut self, factors: &[Atom]) -> Operand {
+    /// Two parts of a sum that are better made apart: the terms that no loop changes and the others, or the
+    /// terms that fit 32 bits and the others.
+    fn split_sum(&self, terms: &[&Term], ty: Type) -> Option<[Expr; 2]> {
+        let split = |goes_first: &dyn Fn(&Term) -> bool| {
+            let (first, second) = terms.iter().copied().cloned().partition(goes_first);
+            let sums = [first, second].map(|terms| Expr::from_terms(terms, 0));
+            sums.iter().all(|sum| !sum.is(0)).then_some(sums)
+        };
+        let changes = |var| matches!(var, Var::Counter(_) | Var::Local(_));
+        let is_invariant = |term: &Term| {
+            term.factors.iter().all(|atom| !Expr::from(atom.clone()).mentions(changes))
+        };
+        let is_small = |term: &Term| {
+            self.width.is_narrow(&(Expr::from_terms(vec![term.clone()], 0) * terms.len() as i64))
+        };
+        let by_loop = self.group.hoists_indices.then(|| split(&is_invariant)).flatten();
+        by_loop.or_else(|| (ty == WIDE).then(|| split(&is_small)).flatten())
+    }
+
+    fn product(&mut self, factors: &[Atom], ty: Type) -> Operand {
         let (host, device): (Vec<_>, Vec<_>) = factors.iter().partition(|atom| atom.is_host());
         let known = match host.is_empty() {
             true => Immediate(1),
             false => {
                 let source = ParameterSource::Index(host.into_iter().cloned().product());
-                self.emitter.parameter(source, self.index_type.class())
+                self.emitter.parameter(source, ty.class())
             }
         };
         device.into_iter().fold(known, |product, atom| {
-            let factor = self.atom(atom);
-            self.emitter.compute(Opcode::Mul, self.index_type, &[product, factor])
+            let (factor, own) = self.atom(atom);
+            let factor = self.resized(factor, own, ty);
+            self.emitter.compute(Opcode::Mul, ty, &[product, factor])
         })
     }
 
-    fn atom(&mut self, atom: &Atom) -> Operand {
-        let ty = self.index_type;
-        let bits = Type::Bits(ty.bits());
+    /// Its value, and the type that it has.
+    fn atom(&mut self, atom: &Atom) -> (Operand, Type) {
         let (op, a, b) = match atom.node() {
             Node::Symbol(symbol) => return self.variables[&symbol.var],
             Node::Binary(op, a, b) => (op, a, b),
         };
-        let value = self.index(a);
+        let ty = self.index_type([a, b]);
+        let value = self.index_as(a, ty);
         let power = b.as_constant().filter(|divisor| divisor.count_ones() == 1);
-        let (opcode, ty, operand) = match (op, power) {
-            (Binary::Min, _) => (Opcode::Min, ty, self.index(b)),
-            (Binary::Max, _) => (Opcode::Max, ty, self.index(b)),
+        let (opcode, operand_type, operand) = match (op, power) {
+            (Binary::Min, _) => (Opcode::Min, ty, self.index_as(b, ty)),
+            (Binary::Max, _) => (Opcode::Max, ty, self.index_as(b, ty)),
             (Binary::Div, Some(power)) => (Opcode::Shr, ty, Immediate(power.ilog2().into())),
-            (Binary::Rem, Some(power)) => (Opcode::And, bits, ty.immediate(power - 1)),
-            (Binary::Div, None) => return self.quotient(a, b),
+            (Binary::Rem, Some(power)) => {
+                (Opcode::And, Type::Bits(ty.bits()), ty.immediate(power - 1))
+            }
+            (Binary::Div, None) => return (self.quotient(a, b, ty), ty),
             (Binary::Rem, None) => {
-                let quotient = self.quotient(a, b);
-                let divisor = self.index(b);
+                let quotient = self.quotient(a, b, ty);
+                let divisor = self.index_as(b, ty);
                 (Opcode::Sub, ty, self.emitter.compute(Opcode::Mul, ty, &[quotient, divisor]))
             }
         };
-        self.emitter.compute(opcode, ty, &[value, operand])
+        (self.emitter.compute(opcode, operand_type, &[value, operand]), ty)
     }
 
     /// Rounds down, by a multiplication if the host knows the divisor.
-    fn quotient(&mut self, numerator: &Expr, divisor: &Expr) -> Operand {
-        let ty = self.index_type;
+    fn quotient(&mut self, numerator: &Expr, divisor: &Expr, ty: Type) -> Operand {
         let width = ty.bits();
         let (bits, unsigned) = (Type::Bits(width), Type::Unsigned(width));
-        let value = self.index(numerator);
+        let value = self.index_as(numerator, ty);
         // For a negative n, n / d is !(!n / d).
         let sign = match numerator.is_non_negative() {
             true => ZERO,
@@ -230,7 +282,7 @@ impl TileEmitter<'_> {
             let high = self.emitter.compute(Opcode::MulHigh, unsigned, &[doubled, multiplier]);
             self.emitter.compute(Opcode::Shr, unsigned, &[high, shift])
         } else {
-            let divisor = self.index(divisor);
+            let divisor = self.index_as(divisor, ty);
             self.emitter.compute(Opcode::Div, unsigned, &[value, divisor])
         };
         self.emitter.compute(Opcode::Xor, bits, &[quotient, sign])
@@ -269,14 +321,4 @@ impl TileEmitter<'_> {
             replica => self.emitter.compare(Comparison::Equal, Type::Unsigned(32), replica, ZERO),
         }
     }
-}
-
-/// The sum of the terms that no loop changes, and that of the others, if there are both.
-fn invariant_and_varying(terms: &[&Term]) -> Option<[Expr; 2]> {
-    let changes = |var| matches!(var, Var::Counter(_) | Var::Local(_));
-    let varies =
-        |term: &Term| term.factors.iter().any(|atom| Expr::from(atom.clone()).mentions(changes));
-    let (varying, invariant) = terms.iter().copied().cloned().partition(varies);
-    let sums = [invariant, varying].map(|terms| Expr::from_terms(terms, 0));
-    sums.iter().all(|sum| !sum.is(0)).then_some(sums)
 }

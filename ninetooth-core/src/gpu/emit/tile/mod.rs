@@ -5,11 +5,13 @@
 
 mod arithmetic;
 mod atomic;
+mod bit_fields;
 mod carried;
 mod convert;
 mod global;
 mod hazards;
 mod index;
+mod pairs;
 mod reduce;
 mod shared;
 mod temporaries;
@@ -25,14 +27,15 @@ pub use hazards::Hazards;
 pub use shared::SharedTile;
 
 use crate::element::DType;
-use crate::gpu::plan::Layouts;
+use crate::gpu::plan::{AccessLayout, Layouts};
 use crate::gpu::thread::{
     Class, Emitter, Operand, ParameterSource, Register, ScopedMap, Special, TRUE, Type,
 };
-use crate::ir::{Block, IndexWidth, Op, Program, Statement, Value};
+use crate::ir::{Block, Contiguity, IndexWidth, Op, Program, Statement, Value};
 use crate::layout::{Layout, Points};
 use crate::symbolic::{Expr, Var};
 use crate::target::Arch;
+use bit_fields::BitField;
 use temporaries::Allocator;
 
 pub struct TileEmitter<'a> {
@@ -41,17 +44,24 @@ pub struct TileEmitter<'a> {
     pub program: &'a Program,
     pub layouts: &'a Layouts,
     pub arch: Arch,
-    pub index_type: Type,
+    width: &'a IndexWidth,
     pub hazards: Hazards<'a>,
-    /// The operation of each value that is rematerialised.
-    rematerialised: FxHashMap<Value, &'a Op>,
+    /// The statement of each value that is rematerialised.
+    rematerialised: FxHashMap<Value, &'a Statement>,
     /// Each other value, as its statement made it.
     values: FxHashMap<Value, Fragment>,
     /// Values in other layouts.
     converted: ScopedMap<(Value, Rc<Layout>), Vec<Operand>>,
     indices: ScopedMap<Expr, Operand>,
-    /// The register of each variable that the host does not know.
-    variables: FxHashMap<Var, Operand>,
+    /// For the narrow integers that were unpacked from words, and what was made of them, where their bits are there.
+    bit_fields: ScopedMap<Operand, BitField>,
+    /// The factors of each `f32` product that needs no rounding.
+    exact_products: FxHashMap<Operand, [Operand; 2]>,
+    definitions: Vec<Option<&'a Op>>,
+    /// How often each value is read.
+    uses: Vec<usize>,
+    /// The register of each variable that the host does not know, and its type.
+    variables: FxHashMap<Var, (Operand, Type)>,
     /// The `Var::Local` that stands for a register in index maps.
     locals: FxHashMap<Operand, Var>,
     temporaries: Allocator,
@@ -92,13 +102,13 @@ impl<'a> TileEmitter<'a> {
         group: ThreadGroup,
         layouts: &'a Layouts,
         arch: Arch,
-        width: IndexWidth,
+        width: &'a IndexWidth,
         temporaries: usize,
     ) -> Self {
         let rematerialised = |statement: &'a Statement| {
             let result =
                 statement.results.first().filter(|&&result| layouts.is_rematerialised(result))?;
-            Some((*result, &statement.op))
+            Some((*result, statement))
         };
         TileEmitter {
             emitter,
@@ -106,7 +116,7 @@ impl<'a> TileEmitter<'a> {
             program: &layouts.program,
             layouts,
             arch,
-            index_type: Type::Signed(if width == IndexWidth::Narrow { 32 } else { 64 }),
+            width,
             hazards: Hazards::default(),
             rematerialised: layouts
                 .program
@@ -118,6 +128,10 @@ impl<'a> TileEmitter<'a> {
             values: FxHashMap::default(),
             converted: ScopedMap::default(),
             indices: ScopedMap::default(),
+            bit_fields: ScopedMap::default(),
+            exact_products: FxHashMap::default(),
+            definitions: layouts.program.function.definitions(),
+            uses: layouts.program.function.use_counts(),
             variables: FxHashMap::default(),
             locals: FxHashMap::default(),
             temporaries: Allocator::at(temporaries),
@@ -134,14 +148,16 @@ impl<'a> TileEmitter<'a> {
     pub fn run(&mut self, statement: &'a Statement) {
         let results = &statement.results;
         match &statement.op {
+            _ if results.first().is_some_and(|&result| self.layouts.is_rematerialised(result)) => {}
             op if op.is_pure() => {
-                if !self.layouts.is_rematerialised(results[0]) {
-                    let layout = self.layouts.layout(results[0]);
-                    let registers = self.pure(results[0], op, &layout);
-                    self.define(results[0], Fragment { layout, registers });
-                }
+                let layout = self.layouts.layout(results[0]);
+                let registers = self.compute(statement, &layout);
+                self.define(results[0], Fragment { layout, registers });
             }
-            Op::Load(access) => self.load(statement, access),
+            Op::Load(access) => {
+                let fragment = self.load(statement, access, self.layouts.access(statement));
+                self.define(results[0], fragment);
+            }
             Op::Store(access, value) => {
                 let direct = self.layouts.access(statement);
                 let registers = self.value(*value, &direct.layout);
@@ -171,7 +187,7 @@ impl<'a> TileEmitter<'a> {
         }
         let registers = match defined {
             Some(defined) => self.gather(self.dtype(value), &defined, &layout.spread),
-            None => self.pure(value, self.rematerialised[&value], layout),
+            None => self.compute(self.rematerialised[&value], layout),
         };
         self.converted.insert(key, registers.clone());
         registers
@@ -199,26 +215,39 @@ impl<'a> TileEmitter<'a> {
         self.fragment(value).registers[0]
     }
 
-    fn pure(&mut self, value: Value, op: &Op, layout: &Rc<Layout>) -> Vec<Operand> {
-        let dtype = self.dtype(value);
-        match op {
+    /// The result of a statement that is pure or rematerialised, in any layout.
+    fn compute(&mut self, statement: &'a Statement, layout: &Rc<Layout>) -> Vec<Operand> {
+        let dtype = self.dtype(statement.results[0]);
+        match &statement.op {
+            Op::Load(access) => {
+                let contiguity = Contiguity { axis: 0, width: 1 };
+                self.load(statement, access, &AccessLayout { layout: layout.clone(), contiguity })
+                    .registers
+            }
             Op::Constant(bits) => vec![Operand::Immediate(*bits); layout.spread.points.len()],
             Op::Scalar(parameter) => {
                 let class = if dtype == DType::Bool { Class::B16 } else { class_of(dtype) };
                 let bits = self.emitter.parameter(ParameterSource::Scalar(*parameter), class);
                 vec![self.decoded(dtype, bits)]
             }
-            Op::Index(expr) => {
-                self.at_points(expr, layout).iter().map(|expr| self.wide_index(expr)).collect()
-            }
+            Op::Index(expr) => self
+                .at_points(expr, layout)
+                .iter()
+                .map(|expr| self.index_as(expr, Type::Signed(64)))
+                .collect(),
             Op::Test(expr) => {
                 self.at_points(expr, layout).iter().map(|expr| self.test(expr)).collect()
             }
             Op::Map(operator, operands) => {
                 let last = self.dtype(operands[operands.len() - 1]);
-                let operands: Vec<_> =
+                let columns: Vec<_> =
                     operands.iter().map(|&operand| self.value(operand, layout)).collect();
-                self.map(*operator, last, &operands)
+                let results = self.map(*operator, last, &columns);
+                if self.is_exact_product(*operator, operands) {
+                    let factors = columns[0].iter().zip(&columns[1]).map(|(&a, &b)| [a, b]);
+                    self.exact_products.extend(results.iter().copied().zip(factors));
+                }
+                results
             }
             Op::Remap(source, coordinates) => self.remap(*source, coordinates, layout),
             _ => unreachable!("the other statements are not pure"),
@@ -237,12 +266,14 @@ impl<'a> TileEmitter<'a> {
         self.emitter.known.enter();
         self.converted.enter();
         self.indices.enter();
+        self.bit_fields.enter();
     }
 
     pub fn leave_region(&mut self) {
         self.emitter.known.leave();
         self.converted.leave();
         self.indices.leave();
+        self.bit_fields.leave();
     }
 
     /// Starts the body of a loop, which may follow itself or not run at all. Gives what `leave_loop` needs.

@@ -8,9 +8,13 @@ use rustc_hash::FxHashMap;
 
 use super::convert::Columns;
 use super::{Fragment, TileEmitter, class_of};
-use crate::gpu::thread::{Opcode, Operand};
+use crate::element::{DType, Operator};
+use crate::gpu::thread::{Opcode, Operand, Type};
 use crate::ir::{Block, Op, Value};
 use crate::layout::{LANE_BITS, LinearMap, Spread, bits};
+
+/// The most terms that are added one after another, and not as a tree.
+const LONGEST_CHAIN: usize = 16;
 
 impl TileEmitter<'_> {
     pub(super) fn reduce(
@@ -57,6 +61,18 @@ impl TileEmitter<'_> {
         let mut totals: Vec<_> =
             lines.values().map(|line| self.combine_all(combine, line)).collect();
         let mut threads = spread.threads.columns().to_vec();
+        if let [(DType::Bool, _)] = columns[..]
+            && let Some([operator @ (Operator::And | Operator::Or)]) =
+                combine.separate_operators().as_deref()
+            && threads[..LANE_BITS].iter().all(|column| column & !along == 0)
+        {
+            threads[..LANE_BITS].fill(0);
+            let vote = Opcode::Vote { all: *operator == Operator::And };
+            for total in totals.iter_mut().filter(|total| matches!(total[0], Operand::Register(_)))
+            {
+                total[0] = self.emitter.compute(vote, Type::Predicate, total);
+            }
+        }
         for (bit, column) in
             threads[..LANE_BITS].iter_mut().enumerate().filter(|(_, c)| **c & along != 0)
         {
@@ -86,9 +102,40 @@ impl TileEmitter<'_> {
         if let [only] = tuples {
             return only.clone();
         }
+        if let Some(sum) = self.fused_sum(combine, tuples) {
+            return vec![sum];
+        }
         let (left, right) = tuples.split_at(tuples.len() / 2);
         let (left, right) = (self.combine_all(combine, left), self.combine_all(combine, right));
         self.combine(combine, &left, &right)
+    }
+
+    /// A short sum of exact products, as a chain of `fma`s. These round just where the additions would.
+    fn fused_sum(&mut self, combine: &Block, tuples: &[Vec<Operand>]) -> Option<Operand> {
+        (tuples.len() <= LONGEST_CHAIN && tuples[0].len() == 1).then_some(())?;
+        let factors = tuples[1..].iter().map(|tuple| self.exact_products.get(&tuple[0]).copied());
+        let factors: Vec<_> = factors.collect::<Option<_>>()?;
+        (combine.separate_operators()? == [Operator::Add]).then_some(())?;
+        let add = |sum, [a, b]: [Operand; 2]| {
+            self.map(Operator::Fma, DType::F32, &[vec![a], vec![b], vec![sum]])[0]
+        };
+        Some(factors.into_iter().fold(tuples[0][0], add))
+    }
+
+    /// Whether it multiplies `f32`s that were narrower floats, whose digits all fit the product.
+    pub(super) fn is_exact_product(&self, operator: Operator, operands: &[Value]) -> bool {
+        operator == Operator::Mul && operands.iter().all(|&operand| self.is_widened(operand))
+    }
+
+    fn is_widened(&self, value: Value) -> bool {
+        match self.definitions[value.0] {
+            Some(Op::Remap(source, _)) => self.is_widened(*source),
+            Some(Op::Map(Operator::Convert(DType::F32), source)) => {
+                let dtype = self.dtype(source[0]);
+                dtype.is_float() && dtype.size() <= 2
+            }
+            _ => false,
+        }
     }
 
     fn combine(&mut self, block: &Block, left: &[Operand], right: &[Operand]) -> Vec<Operand> {

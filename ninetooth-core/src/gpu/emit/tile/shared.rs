@@ -29,6 +29,9 @@ struct Move {
 
 impl TileEmitter<'_> {
     pub fn read_shared(&mut self, from: &SharedTile, wanted: &Spread) -> Vec<Operand> {
+        if let Some(bytes) = self.pick_bytes(from, wanted) {
+            return bytes;
+        }
         let dtype = from.dtype;
         let mut registers = vec![ZERO; wanted.points.len()];
         for Move { places, address, offset, transposed } in
@@ -53,6 +56,44 @@ impl TileEmitter<'_> {
                 .for_each(|(place, element)| registers[place] = element);
         }
         registers
+    }
+
+    /// Where four lanes each want one byte of every word, as they do of packed operands, they all read whole vectors,
+    /// and each gathers its bytes from those.
+    fn pick_bytes(&mut self, from: &SharedTile, wanted: &Spread) -> Option<Vec<Operand>> {
+        let offsets = &from.layout.offsets;
+        let threads = wanted.threads.then(offsets);
+        let in_vector = |&point: &u64| offsets.apply(point) % 16;
+        let has_whole_vectors = wanted.points.len().is_multiple_of(4)
+            && wanted.points.chunks(4).all(|four| {
+                four.iter().map(|&point| offsets.apply(point ^ four[0])).eq([0, 4, 8, 12])
+                    && in_vector(&four[0]) == 0
+            });
+        (from.dtype.size() == 1
+            && from.dtype.is_integer()
+            && threads.support() % 16 == 3
+            && has_whole_vectors)
+            .then_some(())?;
+        let masked = |mask: u64| {
+            LinearMap::new(threads.columns().iter().map(|column| column & mask).collect())
+        };
+        let byte = self.of_thread(&masked(3));
+        // The same byte of two words, in the low half.
+        let selector = self.emitter.indexed(Operand::Immediate(0x40), byte, 0x11);
+        let mut bytes = Vec::new();
+        for four in wanted.points.chunks(4) {
+            let (address, offset) = self.swizzled(from.base, &masked(!3), offsets.apply(four[0]));
+            let words = self.read(TRUE, DType::U32, 4, address, shared(offset));
+            let mut permute = |a, b, selector| {
+                self.emitter.compute(Opcode::Permute, Type::Bits(32), &[a, b, selector])
+            };
+            let [low, high] =
+                [0, 2].map(|first| permute(words[first].into(), words[first + 1].into(), selector));
+            let all = permute(low, high, Operand::Immediate(0x5410));
+            let word = self.emitter.variable(Class::B32, all);
+            bytes.extend(self.unpack(&[word], from.dtype, 4));
+        }
+        Some(bytes)
     }
 
     pub fn write_shared(&mut self, to: &SharedTile, held: &Spread, registers: &[Operand]) {
@@ -80,11 +121,13 @@ impl TileEmitter<'_> {
         }
     }
 
-    /// Elements as registers of 32 bits.
+    /// Elements as registers of at least 32 bits.
     pub fn words(&mut self, elements: &[Operand], dtype: DType) -> Vec<Operand> {
         let words = self.pack(elements, dtype.bits());
         let in_register = |word| match word {
-            Operand::Immediate(_) => self.emitter.compute(Opcode::Move, Type::Bits(32), &[word]),
+            Operand::Immediate(_) => {
+                self.emitter.compute(Opcode::Move, Type::Bits(dtype.bits().max(32)), &[word])
+            }
             register => register,
         };
         words.into_iter().map(in_register).collect()

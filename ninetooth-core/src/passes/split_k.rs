@@ -1,0 +1,346 @@
+//! Split-K: shares the loop of one program among several, where a launch has too few programs to fill a GPU.
+//!
+//! It applies to a program whose one loop only adds to what it carries. That becomes two programs. In the first,
+//! each takes a range of the iterations, and stores its sums to a scratch tensor. The second adds those up, in a
+//! fixed order, and runs all that followed the loop. It works on a few rows of the tile at a time, so that it is
+//! spread over the GPU too.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::element::Operator;
+use crate::ir::*;
+use crate::symbolic::{Expr, Symbol, Var};
+
+/// About how many elements of the partial sums a program of the second step loads.
+const ELEMENTS_TO_ADD: usize = 4096;
+
+/// The programs of a kernel, with the one that has `dot`s split so many ways. `None` if it cannot be, or need not.
+pub fn split_k(programs: &[Program], splits: usize) -> Option<Vec<Program>> {
+    (splits > 1).then_some(())?;
+    let place = splittable(programs.iter().map(|program| &program.function))?;
+    let split = Split::new(&programs[place], splits)?;
+    let steps = [split.partial_sums(), split.rest()?];
+    let mut all = [&programs[..place], &steps, &programs[place + 1..]].concat();
+    all.iter_mut().for_each(|program| program.tensors.clone_from(&split.tensors));
+    Some(all)
+}
+
+/// Which of a kernel's functions may be split, as far as its outline shows: the only one with `dot`s, if they are all
+/// in one loop that is its only one, and none feeds another.
+pub fn splittable<'a>(functions: impl Iterator<Item = &'a Function>) -> Option<usize> {
+    let [(place, function)] =
+        Vec::from_iter(functions.enumerate().filter(|(_, function)| function.has_dot()))[..]
+    else {
+        return None;
+    };
+    main_loop(function).filter(|_| function.chains().is_empty()).map(|_| place)
+}
+
+/// Its place among the outermost statements, if the others only compute, load and then store.
+fn main_loop(function: &Function) -> Option<usize> {
+    let statements = &function.body.statements;
+    let place = statements.iter().position(|statement| matches!(statement.op, Op::For { .. }))?;
+    let is_plain =
+        |statement: &Statement| statement.op.is_pure() || matches!(statement.op, Op::Load(_));
+    let is_simple = statements[..place].iter().all(is_plain)
+        && !statements[place].op.blocks()[0].writes()
+        && statements[place + 1..]
+            .iter()
+            .all(|statement| is_plain(statement) || matches!(statement.op, Op::Store(..)));
+    is_simple.then_some(place)
+}
+
+struct Split<'a> {
+    program: &'a Program,
+    splits: i64,
+    /// Of the loop.
+    place: usize,
+    /// That of each sum, and of each store.
+    shape: [Expr; 2],
+    /// The program's own, and then the partial sums of each carried value.
+    tensors: Vec<Storage>,
+}
+
+impl<'a> Split<'a> {
+    fn new(program: &'a Program, splits: usize) -> Option<Self> {
+        let function = &program.function;
+        let place = main_loop(function)?;
+        let Statement { results, op: Op::For { body, .. }, .. } = &function.body.statements[place]
+        else {
+            return None;
+        };
+        let shape: [Expr; 2] = function.ty(*results.first()?).shape.clone().try_into().ok()?;
+        let uses = function.use_counts();
+        let is_a_sum = |place: usize| {
+            function.ty(results[place]).shape == shape && only_adds(body, place, &uses)
+        };
+        (0..results.len()).all(is_a_sum).then_some(())?;
+        let rows = program.grid.iter().product::<Expr>() * splits as i64 * &shape[0];
+        let partial = |&result: &Value| Storage {
+            dtype: function.ty(result).dtype,
+            shape: vec![rows.clone(), shape[1].clone()],
+            strides: vec![shape[1].clone(), 1.into()],
+            alignment: 16,
+            is_scratch: true,
+        };
+        let tensors = program.tensors.iter().cloned().chain(results.iter().map(partial)).collect();
+        Some(Split { program, splits: splits as i64, place, shape, tensors })
+    }
+
+    /// Where a split keeps an element of a carried value. The program has the original's place in the grid.
+    fn partial_sum(&self, carried: usize, split: &Expr, [row, column]: [&Expr; 2]) -> Access {
+        let grid = &self.program.grid;
+        let own =
+            grid.iter().enumerate().map(|(axis, extent)| Expr::index(Var::Program(axis), extent));
+        let tile = Expr::ravel(&own.collect::<Vec<_>>(), grid) * self.splits + split;
+        Access {
+            tensor: self.program.tensors.len() + carried,
+            coordinates: vec![tile * &self.shape[0] + row, column.clone()],
+            guards: Vec::new(),
+            mask: None,
+            owner: None,
+            scatters: false,
+        }
+    }
+
+    /// The first step. Its grid has a new first axis, of the splits.
+    fn partial_sums(&self) -> Program {
+        let Program { grid, function, .. } = self.program;
+        let split = Expr::index(Var::Program(grid.len()), self.splits);
+        let mut function = function.clone();
+        function.body.statements.truncate(self.place + 1);
+        let mut main = function.body.statements.remove(self.place);
+        let mut stores = Vec::new();
+        if let Op::For { start, end, initial, .. } = &mut main.op {
+            let share = (&*end - &*start).maximum(0).ceil_div(self.splits);
+            *start = &*start + &split * &share;
+            *end = end.minimum(&*start + share);
+            let element = [0, 1].map(|axis| Expr::index(Var::Element(axis), &self.shape[axis]));
+            for (carried, (initial, &sum)) in initial.iter_mut().zip(&main.results).enumerate() {
+                *initial = function.declare(function.ty(sum).clone());
+                function.body.statements.push(Statement::detached(vec![*initial], Op::Constant(0)));
+                let store = Op::Store(self.partial_sum(carried, &split, element.each_ref()), sum);
+                stores
+                    .push(Statement { site: main.site, ..Statement::detached(Vec::new(), store) });
+            }
+        }
+        function.body.statements.extend([main].into_iter().chain(stores));
+        Program {
+            function: rewrite(&function, &LastAxisFirst { rank: grid.len() + 1 }),
+            grid: [&[self.splits.into()], &grid[..]].concat(),
+            tensors: Vec::new(),
+        }
+    }
+
+    /// The second step. Its grid has a new last axis, of the slices of a tile's rows.
+    fn rest(&self) -> Option<Program> {
+        let Program { grid, function, .. } = self.program;
+        let [rows, columns] = self.shape.each_ref().map(|extent| extent.offset() as usize);
+        let most = (ELEMENTS_TO_ADD / columns / self.splits as usize).max(1);
+        let slice_rows = 1 << most.ilog2().min(rows.trailing_zeros());
+        let slices = (rows / slice_rows) as i64;
+        let shape = vec![(slice_rows as i64).into(), self.shape[1].clone()];
+        let mut slicer = Slicer {
+            split: self,
+            definitions: function.definitions(),
+            builder: Builder::new(true),
+            shape,
+            known: FxHashMap::default(),
+        };
+        let mut place = slicer.builder.element_indices(&slicer.shape);
+        place[0] = Expr::index(Var::Program(grid.len()), slices) * slice_rows as i64 + &place[0];
+
+        // A slice may touch only its own elements of what the program writes.
+        let accesses =
+            function.statements().into_iter().filter_map(|statement| statement.op.access());
+        let written: Vec<_> = accesses.filter(|access| function.writes(access.tensor)).collect();
+        let tensors: FxHashSet<_> = written.iter().map(|access| access.tensor).collect();
+        (tensors.len() == written.len()).then_some(())?;
+        for statement in &function.body.statements[self.place + 1..] {
+            if let Op::Store(access, value) = &statement.op {
+                (function.ty(*value).shape == self.shape).then_some(())?;
+                slicer.builder.site = statement.site;
+                let value = slicer.whole(*value, &place)?;
+                let access = slicer.access(access, &place)?;
+                slicer.builder.store(access, value);
+            }
+        }
+        let function = rewrite(&slicer.builder.function(Block::default()), &Refold);
+        Some(Program {
+            function,
+            grid: [&grid[..], &[slices.into()]].concat(),
+            tensors: Vec::new(),
+        })
+    }
+}
+
+/// Whether a loop does nothing with a carried value but add to it, perhaps under a mask.
+fn only_adds(body: &Block, place: usize, uses: &[usize]) -> bool {
+    let definition = |value: Value| {
+        let statement = body.statements.iter().find(|statement| statement.results == [value]);
+        statement.filter(|_| uses[value.0] == 1).map(|statement| &statement.op)
+    };
+    let carried = body.parameters[place];
+    if body.yields[place] == carried {
+        return uses[carried.0] == 1;
+    }
+    let (sum, reads) = match definition(body.yields[place]) {
+        Some(Op::Map(Operator::Select, operands)) if operands[2] == carried => {
+            (definition(operands[1]), 2)
+        }
+        other => (other, 1),
+    };
+    matches!(sum, Some(Op::Map(Operator::Add, terms)) if terms.contains(&carried))
+        && uses[carried.0] == reads
+}
+
+/// Renumbers the axes of a grid.
+struct LastAxisFirst {
+    rank: usize,
+}
+
+impl Pass for LastAxisFirst {
+    fn symbol(&self, symbol: &Symbol) -> Option<Expr> {
+        let Var::Program(axis) = symbol.var else { return None };
+        Some(Expr::symbol(Var::Program((axis + 1) % self.rank), &symbol.lower, &symbol.upper))
+    }
+}
+
+/// Makes, for each element of a slice, the elements of other tiles that it depends on.
+struct Slicer<'a> {
+    split: &'a Split<'a>,
+    definitions: Vec<Option<&'a Op>>,
+    builder: Builder,
+    shape: Vec<Expr>,
+    known: FxHashMap<(Value, Vec<Expr>), Value>,
+}
+
+impl Slicer<'_> {
+    /// As [`at`](Self::at), in the shape of the slice.
+    fn whole(&mut self, value: Value, place: &[Expr]) -> Option<Value> {
+        let elements = self.at(value, place)?;
+        Some(self.builder.broadcast(elements, &self.shape))
+    }
+
+    /// The elements of a value at coordinates that depend on those within the slice. Axes of extent 1 broadcast.
+    fn at(&mut self, value: Value, place: &[Expr]) -> Option<Value> {
+        let function = &self.split.program.function;
+        let ty = function.ty(value);
+        let coordinate = |(axis, extent): (usize, &Expr)| {
+            if extent.is(1) { 0.into() } else { place[axis].clone() }
+        };
+        let place: Vec<Expr> = ty.shape.iter().enumerate().map(coordinate).collect();
+        if let Some(&known) = self.known.get(&(value, place.clone())) {
+            return Some(known);
+        }
+        // A load's guards cover only the elements of its tile.
+        place
+            .iter()
+            .zip(&ty.shape)
+            .all(|(at, extent)| at.is_non_negative() && at.is_below(extent))
+            .then_some(())?;
+        let shape =
+            if ty.is_single() { Vec::new() } else { self.builder.narrowest(&self.shape, &place) };
+        let main = &function.body.statements[self.split.place];
+        let result =
+            match (main.results.iter().position(|&sum| sum == value), self.definitions[value.0]) {
+                (Some(carried), _) => self.total(carried, &place, &shape)?,
+                (_, Some(Op::Constant(bits))) => self.builder.constant(ty.dtype, *bits, &shape),
+                (_, Some(Op::Scalar(parameter))) => self.builder.scalar(*parameter, ty.dtype),
+                (_, Some(Op::Index(expr))) => {
+                    self.expr(expr, &place).map(|expr| self.builder.index(expr, &shape))?
+                }
+                (_, Some(Op::Test(expr))) => {
+                    self.expr(expr, &place).map(|expr| self.builder.test(expr, &shape))?
+                }
+                (_, Some(Op::Load(access))) => self
+                    .access(access, &place)
+                    .map(|access| self.builder.load(access, TileType::new(ty.dtype, &shape)))?,
+                (_, Some(Op::Remap(source, coordinates))) => {
+                    self.exprs(coordinates, &place).and_then(|place| self.at(*source, &place))?
+                }
+                (_, Some(Op::Map(operator, operands))) => {
+                    let operands = operands
+                        .iter()
+                        .map(|&operand| self.at(operand, &place))
+                        .collect::<Option<Vec<_>>>()?;
+                    self.builder.map(*operator, &operands)
+                }
+                _ => return None,
+            };
+        self.known.insert((value, place), result);
+        Some(result)
+    }
+
+    /// The result of the whole loop: its initial value, plus the sum over the splits.
+    fn total(&mut self, carried: usize, place: &[Expr], shape: &[Expr]) -> Option<Value> {
+        let Split { program, splits, .. } = *self.split;
+        let initial = self
+            .at(program.function.body.statements[self.split.place].op.operands()[carried], place)?;
+        let dtype = self.builder.dtype(initial);
+        (shape.len() == 2 && place.iter().all(|at| named_values(at).is_empty())).then_some(())?;
+        let stacked = [&[splits.into()], shape].concat();
+        let elements = self.builder.element_indices(&stacked);
+        let shift = |symbol: &Symbol| {
+            if let Var::Element(axis) = symbol.var {
+                Some(elements[axis + 1].clone())
+            } else {
+                None
+            }
+        };
+        let [row, column] = [0, 1].map(|axis| place[axis].substitute(&shift));
+        let builder = &mut self.builder;
+        let partial = builder.load(
+            self.split.partial_sum(carried, &elements[0], [&row, &column]),
+            TileType::new(dtype, &stacked),
+        );
+        let terms = builder.open(Region::Repeated, &[(); 2].map(|()| TileType::new(dtype, &[])));
+        let sum = builder.map(Operator::Add, &terms);
+        let reduce =
+            Op::Reduce { axis: 0, inputs: vec![partial], combine: builder.close(vec![sum]) };
+        let total =
+            builder.push(reduce, &[TileType::new(dtype, &[&[1.into()], shape].concat())])[0];
+        let total =
+            builder.remap(total, [vec![0.into()], builder.element_indices(shape)].concat(), shape);
+        Some(if builder.as_constant(initial) == Some(0) {
+            total
+        } else {
+            builder.map(Operator::Add, &[initial, total])
+        })
+    }
+
+    fn access(&mut self, access: &Access, place: &[Expr]) -> Option<Access> {
+        let mask = match access.mask {
+            Some(mask) => Some(self.whole(mask, place)?),
+            None => None,
+        };
+        Some(Access {
+            coordinates: self.exprs(&access.coordinates, place)?,
+            guards: self.exprs(&access.guards, place)?,
+            mask,
+            ..*access
+        })
+    }
+
+    fn exprs(&mut self, exprs: &[Expr], place: &[Expr]) -> Option<Vec<Expr>> {
+        exprs.iter().map(|expr| self.expr(expr, place)).collect()
+    }
+
+    fn expr(&mut self, expr: &Expr, place: &[Expr]) -> Option<Expr> {
+        let mut renamed = FxHashMap::default();
+        for value in named_values(expr) {
+            renamed.insert(Var::Value(value.0), Var::Value(self.at(value, place)?.0));
+        }
+        Some(expr.substitute(&|symbol| match symbol.var {
+            Var::Element(axis) => Some(place[axis].clone()),
+            var => {
+                // Its bounds may name values that the slice does not have.
+                let range = Expr::symbol(var, &symbol.lower, &symbol.upper).range();
+                let [lower, upper] = [(&symbol.lower, range.low), (&symbol.upper, range.high)].map(
+                    |(bound, number)| if bound.is_host() { bound.clone() } else { number.into() },
+                );
+                Some(Expr::symbol(*renamed.get(&var)?, lower, upper))
+            }
+        }))
+    }
+}
