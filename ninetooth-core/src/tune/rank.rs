@@ -202,7 +202,7 @@ impl Predictor {
 }
 
 /// At most `count` configs to race: the model's best, and a seeded sample of those that it thinks
-/// are not far behind. The favourite of each [`family`] stands for all of it.
+/// are not far behind. The favourite of each family stands for all of it.
 pub fn shortlist(ranked: &[Ranked], count: usize) -> Vec<ConfigValues> {
     let mut ranked: Vec<_> = ranked.iter().collect();
     if ranked.len() > count {
