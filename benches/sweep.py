@@ -101,7 +101,7 @@ def is_right(peer: Peer, workload: Row, inputs: list[Array], outputs: list[Array
     settings = workload.get("set", {})
     types = (workload["dtype"], settings.get("dtype"))
     tolerance = max(TOLERANCES.get(dtype, 0.0) for dtype in types)
-    if workload["op"] == "dropout":
+    if workload["op"].endswith("dropout"):
         # The generators differ, so only the scale and the share of zeros can be compared.
         p = settings.get("p", 0.5)
         kept = outputs[0] != 0

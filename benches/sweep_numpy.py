@@ -264,6 +264,7 @@ PEERS: dict[str, Run] = {
     "bitor": np.bitwise_or,
     "bitxor": np.bitwise_xor,
     "dropout": dropout,
+    "fast_dropout": dropout,
     "copy": lambda x: x.copy(),
     "transpose": lambda x: x.mT.copy(),
     "cast": lambda x, dtype: x.astype(DTYPES[dtype], order="C"),

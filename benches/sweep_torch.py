@@ -98,6 +98,7 @@ IN_FUNCTIONAL = "silu gelu dropout conv1d conv2d linear"
 PEERS: dict[str, Run] = {
     **{name: getattr(torch, name) for name in IN_TORCH.split()},
     **{name: getattr(F, name) for name in IN_FUNCTIONAL.split()},
+    "fast_dropout": F.dropout,
     "recip": torch.reciprocal,
     "rem": torch.fmod,
     "bitand": torch.bitwise_and,

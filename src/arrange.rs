@@ -6,7 +6,8 @@ pub use ninetooth_core::language::{Evaluation, evaluate};
 
 use crate::traits::Sizes;
 use crate::{
-    Element, Shape, Sym, View, ViewMut, Windows, block_size, block_size_among, block_size_in,
+    Element, Shape, Sym, View, ViewMut, Windows, block_size, block_size_among, block_size_from,
+    block_size_in,
 };
 
 /// For element-wise kernels: each program gets `"block"` elements, in row-major order.
@@ -43,7 +44,8 @@ pub fn blocks<T: Element, A>(view: View<T, A>) -> View<T, A> {
 /// level of tiles like those of [`blocks`], and loops over them with `at`.
 ///
 /// If `"block"` covers the row, that level has one tile. The compiler then removes the loops, and
-/// loads the row once however many passes the kernel makes over it.
+/// loads the row once however many passes the kernel makes over it. The tuner may choose that for a row of any
+/// length, and spread its tile over several blocks.
 ///
 /// ```
 /// # use ninetooth::prelude::*;
@@ -96,7 +98,7 @@ pub(crate) fn row_count() -> Sym {
 /// The width of a tile of a row, and the step from one to the next.
 #[track_caller]
 fn column_count(length: Sym) -> (Sym, Sym) {
-    let block = block_size_in("block", 16..=32768);
+    let block = block_size_from("block", 16);
     (length.min(block).max(1), block)
 }
 

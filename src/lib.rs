@@ -14,8 +14,9 @@ pub use ninetooth_core::config::Config;
 pub use ninetooth_core::element::{Atomic, DType, Element, Float, Integer, Logical, Number};
 pub use ninetooth_core::language::{
     Read, Shape, Sym, Tile, View, ViewMut, Windows, Write, allow_fma_contraction, apply, arange,
-    block_size, block_size_among, block_size_in, dot, dot_fast_fp8, dot_tf32, full, philox,
-    program_id, random, random_normal, reduce, scalar, scan, scratch, select, tunable, zeros,
+    block_size, block_size_among, block_size_from, block_size_in, dot, dot_fast_fp8, dot_tf32,
+    fast_random, full, philox, program_id, random, random_normal, reduce, scalar, scan, scratch,
+    select, tunable, zeros,
 };
 pub use ninetooth_core::{Error, ErrorKind, Result};
 pub use ninetooth_macros::{application, kernel, kernel_assert, kernel_print, require};

@@ -7,18 +7,51 @@ use crate::gpu::plan::{KernelPlan, Schedule};
 use crate::gpu::thread::{Kernel, verify};
 use crate::gpu::{emit, ptx};
 use crate::ir::{IndexWidth, Program};
-use crate::passes::{legalise, split_k};
+use crate::passes::{Exchange, MemoryOrder, legalise, split_k, spread};
 use crate::specialise::{Binding, Facts, specialise};
+use crate::target::WARP;
 use crate::trace::Trace;
 use crate::{Arch, Result, Site, Target, ensure};
 
 /// Bytes of parameters that every driver accepts.
 const PARAMETER_BYTES: usize = 4096;
 
-/// What a kernel launches with a config: one program for each `apply`, or two for one that split-K shares out.
+/// A thread of an `apply` that does not set the warps has at most this many elements of a tile, if more warps help.
+const MOST_ELEMENTS_PER_THREAD: usize = 64;
+
+/// What a kernel launches with a config: one program for each `apply`, or several for one that is split. A setting
+/// that the programs do not allow is ignored.
 pub fn programs(trace: &Trace, facts: &Facts, config: &ConfigValues) -> Vec<Program> {
+    let LaunchSettings { splits, wave, spread: blocks, fold, .. } = config.settings;
     let whole = specialise(trace, facts, &config.tunables);
-    split_k(&whole, config.settings.splits).unwrap_or(whole)
+    let shared_out = match (blocks, splits) {
+        (1, 1) => None,
+        (1, _) if trace.has_dot() => split_k(&whole, splits, wave),
+        (1, _) => spread(&whole, splits, Exchange::Launches),
+        _ => spread(&whole, blocks, Exchange::Cluster),
+    };
+    let in_memory_order = |program: Program| {
+        MemoryOrder::of(&program).and_then(|order| order.follow(fold)).unwrap_or(program)
+    };
+    shared_out.unwrap_or_else(|| whole.into_iter().map(in_memory_order).collect())
+}
+
+/// The warps of each program. Those with `dot`s, or else the largest tile, have the config's. Any other has as near to
+/// that as leaves no thread idle or overfull.
+pub fn warps_of_each(programs: &[Program], warps: usize) -> Vec<usize> {
+    let weight = |program: &Program| match program.function.has_dot() {
+        true => usize::MAX,
+        false => program.function.largest_tile(),
+    };
+    let weights: Vec<_> = programs.iter().map(weight).collect();
+    let own = |&tile: &usize| {
+        let filled_by = |elements: usize| (tile / WARP / elements).clamp(1, 32).next_power_of_two();
+        match Some(&tile) == weights.iter().max() {
+            true => warps,
+            false => warps.clamp(filled_by(MOST_ELEMENTS_PER_THREAD), filled_by(1)),
+        }
+    };
+    weights.iter().map(own).collect()
 }
 
 /// One variant of a kernel, to be compiled.
@@ -31,6 +64,8 @@ pub struct Source<'a> {
     pub settings: LaunchSettings,
     /// Whether the PTX names the user's lines.
     pub line_info: bool,
+    /// GPU code that is longer is refused, before the driver spends seconds on it.
+    pub max_instructions: Option<usize>,
 }
 
 /// The code of a variant for a GPU.
@@ -47,19 +82,27 @@ pub struct CompiledApply {
 impl Source<'_> {
     /// The programs that the CPU executor interprets.
     pub fn for_cpu(self) -> Vec<Program> {
-        self.programs.iter().map(|program| legalise(program, Target::Cpu)).collect()
+        self.programs
+            .iter()
+            .map(|program| legalise(program, Target::Cpu, &IndexWidth::Wide))
+            .collect()
     }
 
     /// Fails if a block would need over `shared_limit` bytes of shared memory.
     pub fn for_gpu(self, arch: Arch, shared_limit: usize) -> Result<GpuCode> {
-        let compile = |(program, width): (_, &IndexWidth)| {
-            let program = legalise(&width.bound(program), Target::Gpu(arch));
+        let compile = |((program, width), warps): ((_, &IndexWidth), usize)| {
+            let program = legalise(program, Target::Gpu(arch), width);
             let schedule = Schedule::new(program, arch, width.clone());
-            CompiledApply::new(KernelPlan::new(schedule, self.settings, shared_limit)?)
+            let settings = LaunchSettings { warps, ..self.settings };
+            CompiledApply::new(KernelPlan::new(schedule, settings, shared_limit)?)
         };
-        let applies =
-            self.programs.iter().zip(self.widths).map(compile).collect::<Result<Vec<_>>>()?;
+        let warps = warps_of_each(self.programs, self.settings.warps);
+        let applies = self.programs.iter().zip(self.widths).zip(warps).map(compile);
+        let applies = applies.collect::<Result<Vec<_>>>()?;
         let kernels: Vec<_> = applies.iter().map(|apply| &apply.kernel).collect();
+        let instructions: usize = kernels.iter().map(|kernel| kernel.instructions.len()).sum();
+        let most = self.max_instructions.unwrap_or(usize::MAX);
+        ensure!(instructions <= most, Config, "the config has over {most} instructions");
         let module = ptx::print(self.name, &kernels, arch, self.line_info);
         Ok(GpuCode { applies, module })
     }
@@ -130,6 +173,7 @@ impl Compiled {
             widths: &widths,
             settings: config.settings,
             line_info: false,
+            max_instructions: None,
         };
         let code = source.for_gpu(arch, shared_limit)?;
         Ok(Compiled {
@@ -144,10 +188,7 @@ impl Compiled {
 
     /// Where the user wrote the `apply` that one of its programs comes from.
     pub fn site(&self, program: usize) -> Site {
-        let applies = &self.trace.applies;
-        let split = applies.iter().position(|apply| apply.function.has_dot());
-        let follows_a_split = self.programs.len() > applies.len() && Some(program) > split;
-        applies[program - usize::from(follows_a_split)].site
+        self.trace.applies[self.programs[program].apply].site
     }
 
     /// The most shared memory that a block of any of its kernels has.

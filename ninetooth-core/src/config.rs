@@ -12,7 +12,12 @@ use crate::{Target, commas};
 /// a GPU, a power of two up to 32. A kernel with a `dot` also has `"stages"`, the tiles that are loaded
 /// ahead, up to 8, and `"cluster"`, the programs that share their loads, 1 or 2. If one `dot` of a loop feeds
 /// another, it has `"overlap"` too: how far products run beside other work, from 1 to 3. If its one loop only
-/// accumulates, it may have `"splits"`: the programs that share that loop, by split-K. That is left out where it is 1.
+/// accumulates, it may have `"splits"`: the programs that share that loop, by split-K. With `"wave"`, only the
+/// programs that do not fill a wave of that many are split.
+///
+/// A kernel without a `dot` may have `"spread"` or `"splits"`: the blocks of a cluster, or the programs of several
+/// launches, that share the longest axis of its tiles. It may also have `"fold"`: the rows of the matrix that an
+/// element-wise tile becomes, where tensors lie in memory in different orders. These four are left out where they are 1.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Config(BTreeMap<String, usize>);
 
@@ -58,13 +63,35 @@ pub struct LaunchSettings {
     pub cluster: usize,
     /// From 2, a loop's second `dot` is skewed by one iteration. At 3, warpgroups also ping-pong.
     pub overlap: usize,
-    /// The programs that share each program's loop, by split-K.
+    /// The programs that share each program's loop, by split-K. Without a `dot`, they share its longest axis.
     pub splits: usize,
+    /// The programs that a GPU runs at once, if split-K is only for those after the last full wave.
+    pub wave: usize,
+    /// The blocks of a cluster that share a program's longest axis.
+    pub spread: usize,
+    /// The rows into which an element-wise program's tile is folded.
+    pub fold: usize,
 }
 
 impl Default for LaunchSettings {
     fn default() -> LaunchSettings {
-        LaunchSettings { warps: 1, stages: 1, cluster: 1, overlap: 1, splits: 1 }
+        LaunchSettings {
+            warps: 1,
+            stages: 1,
+            cluster: 1,
+            overlap: 1,
+            splits: 1,
+            wave: 1,
+            spread: 1,
+            fold: 1,
+        }
+    }
+}
+
+impl LaunchSettings {
+    /// Those that change the tile IR, and not only its plan.
+    pub fn restructuring(self) -> [usize; 4] {
+        [self.splits, self.wave, self.spread, self.fold]
     }
 }
 
@@ -76,11 +103,22 @@ pub enum Setting {
     Cluster,
     Overlap,
     Splits,
+    Wave,
+    Spread,
+    Fold,
 }
 
 impl Setting {
-    const ALL: [Setting; 5] =
-        [Setting::Warps, Setting::Stages, Setting::Cluster, Setting::Overlap, Setting::Splits];
+    const ALL: [Setting; 8] = {
+        use Setting::*;
+        [Warps, Stages, Cluster, Overlap, Splits, Wave, Spread, Fold]
+    };
+
+    /// Whether few launches gain by it. The search then does not list its values, and a config names it only
+    /// where it is not 1.
+    pub fn is_optional(self) -> bool {
+        matches!(self, Setting::Splits | Setting::Wave | Setting::Spread | Setting::Fold)
+    }
 
     /// Its key in a [`Config`]. Stored configs have it, so it never changes.
     pub fn name(self) -> &'static str {
@@ -90,6 +128,9 @@ impl Setting {
             Setting::Cluster => "cluster",
             Setting::Overlap => "overlap",
             Setting::Splits => "splits",
+            Setting::Wave => "wave",
+            Setting::Spread => "spread",
+            Setting::Fold => "fold",
         }
     }
 
@@ -105,9 +146,11 @@ impl Setting {
         match self {
             Setting::Warps => true,
             Setting::Stages | Setting::Cluster => trace.has_dot(),
-            Setting::Splits => {
+            Setting::Splits | Setting::Wave if trace.has_dot() => {
                 splittable(trace.applies.iter().map(|apply| &apply.function)).is_some()
             }
+            Setting::Wave => false,
+            Setting::Splits | Setting::Spread | Setting::Fold => !trace.has_dot(),
             Setting::Overlap => {
                 trace.applies.iter().any(|apply| !apply.function.chains().is_empty())
             }
@@ -116,8 +159,17 @@ impl Setting {
 
     /// The values that it may have for a kernel on a target, in rising order.
     pub fn domain(self, trace: &Trace, target: Target) -> Vec<i64> {
-        let Target::Gpu(arch) = target else { return vec![1] };
+        let powers_of_two = |most: u32| (0..=most).map(|bit| 1 << bit).collect();
+        let arch = match (self, target) {
+            (Setting::Splits, _) if !trace.has_dot() => return powers_of_two(14),
+            (Setting::Fold, _) => return powers_of_two(12),
+            (_, Target::Cpu) => return vec![1],
+            (_, Target::Gpu(arch)) => arch,
+        };
         match self {
+            Setting::Wave => (1..=256).collect(),
+            // Larger clusters are not portable.
+            Setting::Spread if arch.has(Feature::Clusters) => vec![1, 2, 4, 8],
             // A block has at most 32 warps, and producers are some of them.
             Setting::Warps if trace.has_dot() => vec![1, 2, 4, 8, 16],
             Setting::Warps => vec![1, 2, 4, 8, 16, 32],
@@ -138,6 +190,9 @@ impl Setting {
             Setting::Cluster => &mut settings.cluster,
             Setting::Overlap => &mut settings.overlap,
             Setting::Splits => &mut settings.splits,
+            Setting::Wave => &mut settings.wave,
+            Setting::Spread => &mut settings.spread,
+            Setting::Fold => &mut settings.fold,
         }
     }
 
@@ -183,9 +238,16 @@ impl ConfigValues {
 
     pub fn config(&self, trace: &Trace) -> Config {
         let mut settings = Setting::of(trace);
-        settings.retain(|&setting| setting != Setting::Splits || self.settings.splits > 1);
+        settings.retain(|&setting| !setting.is_optional() || setting.value(self.settings) > 1);
         let pairs = names(trace, &settings).into_iter().zip(self.to_list(&settings));
         pairs.fold(Config::new(), |config, (name, value)| config.with(name, value as usize))
+    }
+
+    /// The same config with one setting changed.
+    pub fn with(&self, setting: Setting, value: usize) -> ConfigValues {
+        let mut config = self.clone();
+        *setting.field(&mut config.settings) = value;
+        config
     }
 
     /// In how many settings two configs differ.

@@ -43,6 +43,7 @@ allocating! {
     is_nan[T: Float](x) -> bool, x.shape();
     clamp[T: Number](x, low: T, high: T) -> T, x.shape();
     dropout[T: Float](x, p: f32, seed: u64) -> T, x.shape();
+    fast_dropout[T: Float](x, p: f32, seed: u64) -> T, x.shape();
     softmax[T: Float](x) -> T, x.shape();
     log_softmax[T: Float](x) -> T, x.shape();
     cross_entropy[T: Float, I: Integer](logits, targets: &Tensor<I>) -> T, targets.shape();

@@ -27,8 +27,14 @@ pub fn copy<T: Element, U: Element>(x: &Tensor<T>, out: &mut Tensor<U>) -> Resul
         });
     }
 
+    // Beside a short dimension, the other needs a longer tile than `transpose` has.
+    let is_long = |dim: &isize| x.shape()[*dim as usize] >= 16;
     match (innermost_dim(x), innermost_dim(out)) {
-        (Some(read), Some(written)) if read != written && x.shape() == out.shape() => {
+        (Some(read), Some(written))
+            if read != written
+                && x.shape() == out.shape()
+                && [read, written].iter().all(is_long) =>
+        {
             let others = (0..x.shape().len() as isize).filter(|dim| ![read, written].contains(dim));
             let order: Vec<_> = others.chain([read, written]).collect();
             transpose(&x.permute(&order)?, &mut out.permute(&order)?)

@@ -1,5 +1,7 @@
 //! The `dim` arguments of operators and their errors about shapes, on the host.
 
+use std::cmp::Reverse;
+
 use crate::prelude::*;
 use crate::{Error, ErrorKind, Result};
 
@@ -14,6 +16,16 @@ pub(super) fn axis_of(shape: &[usize], dim: isize) -> Result<usize> {
         true => Ok(dim.rem_euclid(rank) as usize),
         false => Err(shape_error(format!("there is no dimension {dim} in the shape {shape:?}"))),
     }
+}
+
+/// The tensor with its dimensions in the order of memory, for work that does not depend on their order.
+pub(super) fn in_memory_order<T: Element>(x: &Tensor<T>) -> Result<Tensor<T>> {
+    let stepped = x.shape().iter().zip(x.strides()).filter(|(size, _)| **size > 1);
+    let mut dims = Vec::from_iter(0..x.shape().len() as isize);
+    if !stepped.map(|(_, stride)| Reverse(stride)).is_sorted() {
+        dims.sort_by_key(|&dim| Reverse(x.strides()[dim as usize]));
+    }
+    x.permute(dims)
 }
 
 /// The tensor with one dimension moved to the end.

@@ -3,7 +3,7 @@
 use super::activation::{gelu_of, silu_of};
 use crate::arrange::elements;
 use crate::prelude::*;
-use crate::{Logical, Result};
+use crate::{Error, ErrorKind, Logical, Result, fast_random};
 
 /// Calls a macro with the table of unary operators: name, bound, description and body.
 macro_rules! unary_table {
@@ -180,16 +180,44 @@ pub fn dropout<T: Float>(x: &Tensor<T>, p: f32, seed: u64, out: &mut Tensor<T>) 
         seed: u64,
         #[shape(..dims)] out: &mut Tensor<T>,
     ) {
-        apply((elements(x), elements(out)), |x, out| {
-            let scaled = x.load().to::<T::Acc>() * (1.0 - p.to::<T::Acc>()).recip();
-            out.store(if random(seed, x.position()) < p { 0.0 } else { scaled });
-        });
+        drop_elements(x, p, out, |position| random(seed, position));
     }
+    check_probability("dropout", p).and_then(|()| dropout(x, p, seed, out))
+}
+
+/// As [`dropout`], with the values of [`fast_random`]. A seed zeroes other elements than it does there.
+pub fn fast_dropout<T: Float>(x: &Tensor<T>, p: f32, seed: u64, out: &mut Tensor<T>) -> Result<()> {
+    #[kernel]
+    fn fast_dropout<T: Float>(
+        #[shape(..dims)] x: &Tensor<T>,
+        p: f32,
+        seed: u64,
+        #[shape(..dims)] out: &mut Tensor<T>,
+    ) {
+        drop_elements(x, p, out, |position| fast_random(seed, position));
+    }
+    check_probability("fast_dropout", p).and_then(|()| fast_dropout(x, p, seed, out))
+}
+
+#[application]
+fn drop_elements<T: Float>(
+    x: View<T>,
+    p: Tile<f32>,
+    out: ViewMut<T>,
+    uniform: impl Fn(Tile<i64>) -> Tile<f32>,
+) {
+    apply((elements(x), elements(out)), |x, out| {
+        let scaled = x.load().to::<T::Acc>() * (1.0 - p.to::<T::Acc>()).recip();
+        out.store(if uniform(x.position()) < p { 0.0 } else { scaled });
+    });
+}
+
+fn check_probability(operator: &str, p: f32) -> Result<()> {
     match (0.0..=1.0).contains(&p) {
-        true => dropout(x, p, seed, out),
-        false => Err(crate::Error::new(
-            crate::ErrorKind::Argument,
-            format!("dropout: `p` is {p}, and must be in 0..=1"),
-        )),
+        true => Ok(()),
+        false => {
+            let message = format!("{operator}: `p` is {p}, and must be in 0..=1");
+            Err(Error::new(ErrorKind::Argument, message))
+        }
     }
 }

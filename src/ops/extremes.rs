@@ -1,6 +1,6 @@
 //! The largest and the smallest values and their indices, arranged as the sums of `reduction` are.
 
-use super::dims::move_to_last;
+use super::dims::{in_memory_order, move_to_last};
 use super::reduction::{all_partials, parts, reduce_all};
 use crate::Result;
 use crate::arrange::{each_row, rows};
@@ -132,7 +132,7 @@ macro_rules! operators {
 
             match dim {
                 Some(dim) => $value_rows(&move_to_last(x, dim)?, out),
-                None => $value_all(x, out),
+                None => $value_all(&in_memory_order(x)?, out),
             }
         }
 

@@ -57,11 +57,10 @@ fn named_by<T: Element, I: Integer, A>(
     indices: View<I>,
     axis: u8,
 ) -> View<T, A> {
-    let axis = isize::from(axis);
-    let table = table.allow_out_of_range().flatten(axis + 1..).flatten(..axis);
-    let inner = table.size(2).max(1);
-    let slab = (indices.source_shape().size(axis) * inner).max(1);
-    table.at((indices.position() / slab, indices.load(), indices.position() % inner))
+    let coordinate = |dim: isize| {
+        if dim == isize::from(axis) { indices.load().to() } else { indices.coordinate(dim) }
+    };
+    table.allow_out_of_range().at(Vec::from_iter((0..table.rank() as isize).map(coordinate)))
 }
 
 /// The corner of `table` that has the sizes of `indices`, except along `dim`, and that axis.

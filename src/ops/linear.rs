@@ -24,6 +24,14 @@ pub type Epilogue<T> = Closure<Tile<<T as Element>::Acc>, Tile<<T as Element>::A
 /// # Ok::<(), ninetooth::Error>(())
 /// ```
 pub fn mm<T: Number, U: Number>(a: &Tensor<T>, b: &Tensor<T>, out: &mut Tensor<U>) -> Result<()> {
+    // A tile has at least 16 columns but may have one row, and the CPU pays for every one of them.
+    if let (&[m, k], &[depth, 1], &[rows, 1]) = (a.shape(), b.shape(), out.shape())
+        && (m, k) == (rows, depth)
+        && a.device().is_cpu()
+    {
+        let [a, b] = [a, b].map(|factor| factor.transpose(0, 1));
+        return multiply(&b?, &a?, None, OptionalEpilogue(None), &mut out.transpose(0, 1)?);
+    }
     multiply(a, b, None, OptionalEpilogue(None), out)
 }
 

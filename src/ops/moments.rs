@@ -4,7 +4,7 @@
 //! merges them in a fixed order. A mean is kept as a pivot that is near it plus a small offset, so
 //! that a large mean costs no precision.
 
-use super::dims::move_to_last;
+use super::dims::{in_memory_order, move_to_last};
 use super::reduction::sum_both;
 use crate::Result;
 use crate::arrange::{along, blocks, row_count};
@@ -152,7 +152,7 @@ pub fn var<T: Float>(
 
     match dim {
         Some(dim) => var_rows(&move_to_last(x, dim)?, correction, out),
-        None => var_all(x, correction, out),
+        None => var_all(&in_memory_order(x)?, correction, out),
     }
 }
 

@@ -1,11 +1,14 @@
-//! Pooling over the last two dimensions: a reduction along the rows of a window arrangement.
+//! Pooling over the last two dimensions: a reduction over the positions of a window arrangement.
 
 use super::dims::shape_error;
 use super::extremes::{Extreme, row_extreme};
 use super::reduction::row_sum;
-use crate::arrange::{each_row, rows, sliding_windows};
+use crate::arrange::{each_row, elements, rows, sliding_windows};
 use crate::prelude::*;
 use crate::{Constexpr, Result};
+
+/// The most positions of a window that are each loaded by a statement of their own.
+const SMALL_WINDOW: usize = 16;
 
 /// The windows of a pooling, each setting as `[height, width]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,11 +130,46 @@ fn pool2d<T: Float>(
     });
 }
 
+/// For windows of few positions: element-wise work, on one view of the image for each position.
+#[kernel]
+fn small_pool2d<T: Float>(
+    #[shape(..batch, _, _)] x: &Tensor<T>,
+    #[shape(..batch, down, across)] out: &mut Tensor<T>,
+    #[constexpr] size: Pair,
+    #[constexpr] stride: Pair,
+    #[constexpr] padding: Pair,
+    #[constexpr] average: bool,
+    #[constexpr] dilation: Pair,
+) {
+    let [size, stride, padding, dilation] =
+        [size, stride, padding, dilation].map(|pair| pair.0.map(usize::from));
+    let fill = if average { 0.0 } else { f64::NEG_INFINITY };
+    let padded = x.pad_with((vec![(0, 0); batch.rank()], padding.map(|side| (side, side))), fill);
+    let windows = sliding_windows(padded, size, stride, dilation);
+    require!(down == windows.size(-4) && across == windows.size(-3));
+    let taps = size[0] * size[1];
+    apply(elements(out), |out| {
+        let window: Vec<_> =
+            (0..batch.rank() as isize + 2).map(|dim| out.coordinate(dim)).collect();
+        let values = (0..taps).map(|tap| {
+            let of_all_windows = windows.index(-1, tap % size[1]).index(-1, tap / size[1]);
+            of_all_windows.at(window.clone()).load().to::<T::Acc>()
+        });
+        if let Some(total) = values.reduce(|a, b| if average { a + b } else { a.max(b) }) {
+            out.store(if average { total / taps } else { total });
+        }
+    });
+}
+
 fn pool<T: Float>(x: &Tensor<T>, pool: Pool, average: bool, out: &mut Tensor<T>) -> Result<()> {
     pool.output_shape(x.shape())?;
     let [size, stride, padding, dilation] =
         [pool.size, pool.stride, pool.padding, pool.dilation].map(Pair);
-    pool2d(x, out, size, stride, padding, average, dilation, pool.ceil_mode)
+    let positions = usize::from(pool.size[0]) * usize::from(pool.size[1]);
+    match positions <= SMALL_WINDOW && !pool.ceil_mode {
+        true => small_pool2d(x, out, size, stride, padding, average, dilation),
+        false => pool2d(x, out, size, stride, padding, average, dilation, pool.ceil_mode),
+    }
 }
 
 /// The largest value of each window.

@@ -3,10 +3,14 @@
 //! Along a dimension, `out` has the shape of `x` without it. With `None` for the dimension, `out` has
 //! rank 0: programs each reduce a part to `scratch`, and a second `apply` reduces that.
 
-use super::dims::move_to_last;
+use super::dims::{in_memory_order, move_to_last};
 use crate::Result;
-use crate::arrange::{each_row, rows};
+use crate::arrange::{along, each_row, elements, rows};
 use crate::prelude::*;
+
+/// A sum along a dimension of at most this size, and at least this stride, has too little work in a tile of rows.
+const FEW_SLICES: usize = 32;
+const LONG_SLICE: usize = 1024;
 
 /// The sum along the last dimension of a level of tiles.
 #[application]
@@ -80,6 +84,20 @@ fn sum_rows<T: Element, U: Number>(
     });
 }
 
+/// For a few long slices, which are added element by element.
+#[kernel]
+fn sum_slices<T: Element, U: Number>(
+    #[shape(..batch, n)] x: &Tensor<T>,
+    #[shape(..batch)] out: &mut Tensor<U>,
+    #[constexpr] mean: bool,
+) {
+    let slices = along(x.flatten(..-1).tile((block_size("block"), 1)), 1).squeeze(1);
+    apply((slices, elements(out)), |x, out| {
+        let sum = row_sum::<T, U::Acc>(x).squeeze(1);
+        out.store(if mean { sum / n } else { sum });
+    });
+}
+
 #[kernel]
 fn sum_all<T: Element, U: Number>(
     #[shape(..dims)] x: &Tensor<T>,
@@ -138,10 +156,7 @@ pub fn sum<T: Element, U: Number>(
     dim: Option<isize>,
     out: &mut Tensor<U>,
 ) -> Result<()> {
-    match dim {
-        Some(dim) => sum_rows(&move_to_last(x, dim)?, out, false),
-        None => sum_all(x, out, false),
-    }
+    sum_or_mean(x, dim, out, false)
 }
 
 /// The mean along a dimension, or of all elements. The mean of no elements is NaN.
@@ -150,9 +165,21 @@ pub fn mean<T: Element, U: Float>(
     dim: Option<isize>,
     out: &mut Tensor<U>,
 ) -> Result<()> {
-    match dim {
-        Some(dim) => sum_rows(&move_to_last(x, dim)?, out, true),
-        None => sum_all(x, out, true),
+    sum_or_mean(x, dim, out, true)
+}
+
+fn sum_or_mean<T: Element, U: Number>(
+    x: &Tensor<T>,
+    dim: Option<isize>,
+    out: &mut Tensor<U>,
+    mean: bool,
+) -> Result<()> {
+    let Some(dim) = dim else { return sum_all(&in_memory_order(x)?, out, mean) };
+    let x = move_to_last(x, dim)?;
+    let last = x.shape().len() - 1;
+    match x.shape()[last] <= FEW_SLICES && x.strides()[last] >= LONG_SLICE {
+        true => sum_slices(&x, out, mean),
+        false => sum_rows(&x, out, mean),
     }
 }
 
@@ -164,7 +191,7 @@ pub fn prod<T: Element, U: Number>(
 ) -> Result<()> {
     match dim {
         Some(dim) => prod_rows(&move_to_last(x, dim)?, out),
-        None => prod_all(x, out),
+        None => prod_all(&in_memory_order(x)?, out),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::f64::consts::LOG2_E;
 
-use super::dims::move_to_last;
+use super::dims::{in_memory_order, move_to_last};
 use super::reduction::{reduce_all, sum_both};
 use crate::Result;
 use crate::arrange::{each_row, rows};
@@ -133,6 +133,6 @@ fn logsumexp_all<T: Float>(x: &Tensor<T>, #[shape()] out: &mut Tensor<T>) {
 pub fn logsumexp<T: Float>(x: &Tensor<T>, dim: Option<isize>, out: &mut Tensor<T>) -> Result<()> {
     match dim {
         Some(dim) => logsumexp_rows(&move_to_last(x, dim)?, out),
-        None => logsumexp_all(x, out),
+        None => logsumexp_all(&in_memory_order(x)?, out),
     }
 }

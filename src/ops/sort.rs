@@ -2,14 +2,21 @@
 //!
 //! Programs first sort runs of a row in their tiles. If a row has several runs, each further launch
 //! merges pairs of them, until one is left. A top-k with a small `k` instead keeps the first `k` of
-//! each run, and starts again on those.
+//! each run, and starts again on those. Before that, it narrows a long row to the `k` groups of neighbours that have
+//! the best extremes, since all that it looks for are in those.
 
 use super::dims::{axis_of, move_to_last, shape_error};
 use crate::Result;
 use crate::prelude::*;
 
-/// The longest run that one tile sorts. The sorting network's code grows with it.
-const LONGEST_RUN: usize = 1024;
+/// The longest run that one tile sorts. A GPU's network takes more steps for each element as it grows. The CPU sorts
+/// a tile far faster than it merges.
+const LONGEST_RUN: usize = 2048;
+const LONGEST_RUN_ON_CPU: usize = 32768;
+
+/// The elements of a group, and how many times a row must shrink for groups to be worth their launches.
+const GROUP: usize = 32;
+const LEAST_SHRINKING: usize = 4;
 
 /// Sorts each run of `run` elements, and writes its first `kept`. `origins` has the index that each
 /// element had at first, if it has moved.
@@ -23,7 +30,7 @@ fn sort_runs<T: Number>(
     #[shape(..batch, m)] values: Option<&mut Tensor<T>>,
     #[shape(..batch, m)] indices: Option<&mut Tensor<i64>>,
 ) {
-    let rows = block_size_in("rows", 1..=(2 * LONGEST_RUN / run).min(128));
+    let rows = block_size_in("rows", 1..=(LONGEST_RUN / run).clamp(1, 128));
     require!(kept > 0 && kept <= run);
     let x = x.flatten(..-1).tile((rows, run));
     let origins = origins.map(|origins| origins.flatten(..-1).tile((rows, run)));
@@ -69,7 +76,7 @@ fn merge_runs<T: Number>(
     #[shape(..batch, m)] values: Option<&mut Tensor<T>>,
     #[shape(..batch, m)] indices: Option<&mut Tensor<i64>>,
 ) {
-    let block = block_size_in("block", 128..=LONGEST_RUN);
+    let block = block_size_in("block", 128..=1024);
     require!(run > 0 && run % block == 0);
     let x = x.allow_out_of_range().flatten(..-1);
     let origins = origins.map(|origins| origins.flatten(..-1).tile((1, block)));
@@ -102,6 +109,73 @@ fn merge_runs<T: Number>(
     });
 }
 
+/// The value that comes last in a sort.
+#[track_caller]
+fn last_value<T: Number>(descending: bool) -> Tile<T> {
+    scalar(T::from_f64(match (descending, T::DTYPE.is_float()) {
+        (true, _) => f64::NEG_INFINITY,
+        (false, true) => f64::NAN,
+        (false, false) => f64::INFINITY,
+    }))
+}
+
+/// The value that a sort would put first, for each group of a row.
+#[kernel]
+fn best_of_groups<T: Number>(
+    #[shape(..batch, _)] x: &Tensor<T>,
+    #[constexpr] descending: bool,
+    #[shape(..batch, groups)] out: &mut Tensor<T>,
+) {
+    let count = block_size_in("groups", 4..=256);
+    let x = x.flatten(..-1).tile((1, count * GROUP));
+    apply((x, out.flatten(..-1).tile((1, count))), |x, out| {
+        let x = x.load().reshape((1, count, GROUP)).or(last_value::<T>(descending));
+        let best = if descending {
+            x.amax(-1)
+        } else {
+            let numbers = x.keep(x.eq(x));
+            select(numbers.count(-1) > 0, numbers.amin(-1), x.amin(-1))
+        };
+        out.store(best.squeeze(-1));
+    });
+}
+
+/// The elements of the chosen groups, and their indices. A ragged last group is filled with values that come last.
+#[kernel]
+fn gather_groups<T: Number>(
+    #[shape(..batch, _)] x: &Tensor<T>,
+    #[shape(..batch, k)] chosen: &Tensor<i64>,
+    #[constexpr] descending: bool,
+    #[shape(..batch, k * 32)] values: &mut Tensor<T>,
+    #[shape(..batch, k * 32)] origins: &mut Tensor<i64>,
+) {
+    let count = block_size_in("groups", 4..=64);
+    let x = x.allow_out_of_range().flatten(..-1);
+    let chosen = chosen.flatten(..-1).unsqueeze(2).tile((1, count, 1));
+    let values = values.flatten(..-1).unflatten(1, (k, GROUP)).tile((1, count, GROUP));
+    let origins = origins.flatten(..-1).unflatten(1, (k, GROUP)).tile((1, count, GROUP));
+    apply((chosen, values, origins), |chosen, values, origins| {
+        let index = chosen.load() * GROUP + arange(GROUP);
+        values.store(x.at((program_id(0), index)).load().or(last_value::<T>(descending)));
+        origins.store(index);
+    });
+}
+
+/// The `k` groups of each row that hold its first `k` elements in sorted order. They keep their own order.
+fn best_groups<T: Number>(x: &Tensor<T>, k: usize, descending: bool) -> Result<Runs<T>> {
+    let mut best = Runs::new(x, x.shape()[x.shape().len() - 1].div_ceil(GROUP), false)?.values;
+    best_of_groups(x, descending, &mut best)?;
+    let shape = [&x.shape()[..x.shape().len() - 1], &[k]].concat();
+    let mut by_rank = Tensor::empty(x.device(), &shape)?;
+    let mut by_place = Tensor::empty(x.device(), &shape)?;
+    sort_rows(&best, None, k, descending, None, Some(&mut by_rank))?;
+    sort_rows(&by_rank, None, k, false, Some(&mut by_place), None)?;
+    let mut values = Runs::new(x, k * GROUP, false)?.values;
+    let mut origins = Tensor::empty(x.device(), values.shape())?;
+    gather_groups(x, &by_place, descending, &mut values, &mut origins)?;
+    Ok(Runs { values, origins: Some(origins) })
+}
+
 /// Rows between two launches.
 struct Runs<T: Element> {
     values: Tensor<T>,
@@ -127,26 +201,31 @@ fn sort_rows<T: Number>(
     indices: Option<&mut Tensor<i64>>,
 ) -> Result<()> {
     let length = x.shape()[x.shape().len() - 1];
-    if length <= LONGEST_RUN {
+    let longest = if x.device().is_cpu() { LONGEST_RUN_ON_CPU } else { LONGEST_RUN };
+    if origins.is_none() && length > LONGEST_RUN && length / LEAST_SHRINKING / GROUP >= k {
+        let Runs { values: x, origins } = best_groups(x, k, descending)?;
+        return sort_rows(&x, origins.as_ref(), k, descending, values, indices);
+    }
+    if length <= longest {
         return sort_runs(x, origins, length.next_power_of_two(), k, descending, values, indices);
     }
     // Keeping the start of each run is worth a launch if it at least halves the row.
-    let kept = if 2 * k <= LONGEST_RUN { k } else { LONGEST_RUN };
-    let new_length = length / LONGEST_RUN * kept + (length % LONGEST_RUN).min(kept);
+    let kept = if 2 * k <= longest { k } else { longest };
+    let new_length = length / longest * kept + (length % longest).min(kept);
     let mut runs = Runs::new(x, new_length, indices.is_some())?;
     sort_runs(
         x,
         origins,
-        LONGEST_RUN,
+        longest,
         kept,
         descending,
         Some(&mut runs.values),
         runs.origins.as_mut(),
     )?;
-    if kept < LONGEST_RUN {
+    if kept < longest {
         return sort_rows(&runs.values, runs.origins.as_ref(), k, descending, values, indices);
     }
-    let mut run = LONGEST_RUN;
+    let mut run = longest;
     let mut spare = None;
     while 2 * run < length {
         let mut merged = spare.map_or_else(|| Runs::new(x, length, indices.is_some()), Ok)?;

@@ -2,7 +2,7 @@
 
 use ninetooth::arrange::elements;
 use ninetooth::prelude::*;
-use ninetooth::{Closure, Result, philox};
+use ninetooth::{Closure, Result, fast_random, philox};
 
 use crate::support::*;
 
@@ -156,8 +156,35 @@ fn philox_gives_the_published_words() {
     });
 }
 
-/// Philox4x32-10, as its paper gives it.
+#[test]
+fn fast_random_takes_all_four_words() {
+    #[kernel]
+    fn draws(seed: u64, #[shape(n)] places: &Tensor<i64>, #[shape(2, n)] out: &mut Tensor<f32>) {
+        let [by_position, by_place] = [0, 1].map(|row| out.index(0, row).tile(512));
+        apply((places.tile(512), by_position, by_place), |places, by_position, by_place| {
+            by_position.store(fast_random(seed, places.position()));
+            by_place.store(fast_random(seed, places.load()));
+        });
+    }
+    on_each_device(|device| {
+        let places: Vec<_> = (0..600).map(|at| at * 0x1234_5679).collect();
+        let mut out = Tensor::empty(device, [2, 600])?;
+        draws(7, &vector(device, &places)?, &mut out)?;
+        assert_same(&out, (0..600).chain(places).map(|at| fast_uniform(7, at as u64)));
+        Ok(())
+    });
+}
+
 pub fn uniform(seed: u64, position: u64) -> f64 {
+    uniform_words(seed, position)[0]
+}
+
+pub fn fast_uniform(seed: u64, position: u64) -> f64 {
+    uniform_words(seed, position / 4)[position as usize % 4]
+}
+
+/// Philox4x32-10, as its paper gives it.
+fn uniform_words(seed: u64, position: u64) -> [f64; 4] {
     let (mut key, mut words) =
         ([seed as u32, (seed >> 32) as u32], [position as u32, (position >> 32) as u32, 0, 0]);
     for _ in 0..10 {
@@ -171,7 +198,7 @@ pub fn uniform(seed: u64, position: u64) -> f64 {
         ];
         key = [key[0].wrapping_add(0x9e37_79b9), key[1].wrapping_add(0xbb67_ae85)];
     }
-    f64::from(words[0] >> 8) / f64::from(1 << 24)
+    words.map(|word| f64::from(word >> 8) / f64::from(1 << 24))
 }
 
 #[test]

@@ -185,7 +185,8 @@ fn a_tile_past_the_devices_limit_is_refused_with_it() {
 
     #[kernel]
     fn whole_rows(x: &mut Tensor<f32>) {
-        apply(x.tile((1, ..)), |x| x.store(1.0));
+        // No block can take a part of a row that is reversed.
+        apply(x.tile((1, ..)), |x| x.store(x.load().flip(1)));
     }
 
     let device = Device::offline("sm_90a").unwrap();

@@ -32,6 +32,24 @@ fn mm_splits_and_realigns_by_itself() {
 }
 
 #[test]
+fn a_split_of_the_last_wave_covers_every_tile_once() {
+    on_each_device(|device| {
+        let tiles = Config::new().with("bm", 64).with("bn", 32).with("bk", 32).with("splits", 3);
+        for (batch, wave) in [(7, 8), (7, 14), (3, 100), (5, 3)] {
+            let [m, n, k] = [50, 40, 104];
+            let a = digits::<f16>(device, &[batch, m, k], 1)?;
+            let b = digits::<f16>(device, &[batch, k, n], 2)?;
+            let mut out = filled::<f32>(device, &[batch, m, n], f64::NAN)?;
+            ops::Bmm::call(&a, &b, &mut out).pin(&tiles.clone().with("wave", wave)).launch()?;
+            let (left, right) = (values(&a)?, values(&b)?);
+            let pairs = left.chunks(m * k).zip(right.chunks(k * n));
+            assert_same(&out, pairs.flat_map(|(a, b)| multiplied(a, b, [m, n, k])));
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn bmm_writes_every_batch() {
     on_each_device(|device| {
         let many = if on_real_gpu() || device.is_cpu() { 65537 } else { 5 };

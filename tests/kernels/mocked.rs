@@ -78,6 +78,11 @@ fn prints_assertions_and_checks() {
 }
 
 #[test]
+fn clusters_and_tables_in_shared_memory() {
+    rerun("cuda", &["spread::a_softmax", "private_tables::a_histogram"]);
+}
+
+#[test]
 fn tensor_maps_and_exported_launchers() {
     rerun("cuda", &["export::", "general_variants_multiply_any_operands"]);
 }

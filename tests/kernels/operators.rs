@@ -179,6 +179,10 @@ fn dropout_follows_its_seed() {
             .zip(values(&x)?)
             .map(|(at, x)| if crate::across::uniform(42, at) < 0.25 { 0.0 } else { x / 0.75 });
         assert_close(&alloc::dropout(&x, 0.25, 42)?, kept);
+        let kept = (0..)
+            .zip(values(&x)?)
+            .map(|(at, x)| if crate::across::fast_uniform(42, at) < 0.25 { 0.0 } else { x / 0.75 });
+        assert_close(&alloc::fast_dropout(&x, 0.25, 42)?, kept);
         assert_same(&alloc::dropout(&x, 0.0, 1)?, values(&x)?);
         assert_same(&alloc::dropout(&x, 1.0, 1)?, [0.0; 210]);
         assert_refused(alloc::dropout(&x, 1.5, 1), ErrorKind::Argument, &["1.5"]);

@@ -322,7 +322,8 @@ fn a_gemm_gets_tma_and_falls_back_by_itself() {
     let ptx = |arch: &str, width: usize| {
         let [a, b, mut c] =
             [(); 3].map(|()| Tensor::<bf16>::empty(&device, [width, width]).unwrap());
-        let module = Mm::call(&a, &b, &mut c).ptx(arch).unwrap();
+        let whole = Config::new().with("splits", 1);
+        let module = Mm::call(&a, &b, &mut c).pin(&whole).ptx(arch).unwrap();
         assemble(&module, arch);
         module
     };

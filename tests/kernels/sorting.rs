@@ -66,7 +66,7 @@ fn short_rows_sort_stably_either_way() {
 #[test]
 fn long_rows_sort_by_merging() {
     on_each_device(|device| {
-        check_sort::<f32>(device, &[2, 1025], 1, true)?;
+        check_sort::<f32>(device, &[2, 2049], 1, true)?;
         check_sort::<f16>(device, &[5200], 0, false)?;
         check_sort::<i32>(device, &[4096, 2], 0, true)
     });
@@ -89,6 +89,25 @@ fn topk_is_the_start_of_a_sort() {
     for k in [1, 50, 512, 513, 40_000] {
         check(&hardware(), &[2, 40_000], (k, 1, false)).unwrap();
     }
+}
+
+#[test]
+fn topk_of_a_long_row_keeps_ties_and_nan_in_order() {
+    on_each_device(|device| {
+        for largest in [false, true] {
+            let settings = (7, 1, largest);
+            let bytes = awkward::<u8>(device, &[2, 2101])?;
+            assert_starts(alloc::topk(&bytes, 7, 1, largest)?, &bytes, settings)?;
+            // Most groups have only the value that comes last, and the ragged one at the end has the best.
+            let last = if largest { f64::NEG_INFINITY } else { f64::NAN };
+            let value = |at: usize| {
+                if at % 1050 == 0 { (at as f64).copysign(f64::from(largest) - 0.5) } else { last }
+            };
+            let sparse = tensor::<f32>(device, &[1, 2101], (0..).map(value))?;
+            assert_starts(alloc::topk(&sparse, 7, 1, largest)?, &sparse, settings)?;
+        }
+        Ok(())
+    });
 }
 
 #[test]

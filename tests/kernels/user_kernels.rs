@@ -47,6 +47,11 @@ fn gradients_of_attention() {
 }
 
 #[test]
+fn numerical_kernels() {
+    check("numerical", &["sm_80", "sm_90a"]);
+}
+
+#[test]
 fn plain_products() {
     check("gemm", &["sm_80", "sm_90a"]);
 }

@@ -43,6 +43,8 @@ pub struct Run {
     pub variant: Variant,
     /// The simulator's target, or `None` for the CPU.
     pub simulated: Option<&'static str>,
+    /// A setting that is pinned to 2, and that deals the elements of a tile out anew if the program allows it.
+    pub doubled: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -72,14 +74,21 @@ pub fn runs(seed: u64) -> Vec<Run> {
         config,
         variant,
         simulated: simulator.filter(|_| seed % 8 == residue),
+        doubled: None,
     };
+    let plain = Run { config: 0, variant: Variant::AsGenerated, simulated: None, doubled: None };
     let mut runs = vec![
-        Run { config: 0, variant: Variant::AsGenerated, simulated: None },
-        Run { config: 1, variant: Variant::AsGenerated, simulated: simulator },
-        run(0, Variant::Unrolled, 0),
-        run(1, Variant::HoistedLoads, 2),
+        plain,
+        Run { config: 1, simulated: simulator, ..plain },
+        Run { doubled: Some("splits"), ..run(0, Variant::Unrolled, 0) },
+        Run { doubled: Some("fold"), ..run(1, Variant::HoistedLoads, 2) },
     ];
     runs.extend((seed % 2 == 1).then(|| run(0, Variant::ConstantSizes, 1)));
+    runs.extend(match seed % 8 {
+        2 | 4 => Some(Run { doubled: Some("splits"), ..plain }),
+        6 => Some(Run { simulated: Some("sm_90a"), doubled: Some("spread"), ..plain }),
+        _ => None,
+    });
     runs
 }
 
@@ -203,7 +212,7 @@ fn execute(
 ) -> Result<Option<String>> {
     let device = devices.get(run.simulated)?;
     let mut tensors = upload(program, &expected.grid, &device)?;
-    translation.launch(program.configs[run.config], &mut tensors)?;
+    translation.launch(program.configs[run.config], run.doubled, &mut tensors)?;
     let outputs = &expected.outputs;
     for (name, cells, tensor) in [
         ("y", &outputs.y, tensors.y),

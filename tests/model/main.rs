@@ -102,10 +102,11 @@ fn describe(seed: u64, run: Run, original: &Failure, devices: &Devices) -> Strin
     let failure = failure_of(&program);
     let config = program.configs[run.config];
     format!(
-        "seed {seed}, {}, on {}, warps = {}, [m, n, k, p, q] = {:?}\n{program}\n{}\n",
+        "seed {seed}, {}, on {}, warps = {}, 2 of {:?}, [m, n, k, p, q] = {:?}\n{program}\n{}\n",
         run.variant.name(),
         run.simulated.unwrap_or("the hardware"),
         config.warps,
+        run.doubled,
         config.sizes,
         failure.as_ref().unwrap_or(original),
     )

@@ -5,6 +5,7 @@ mod experts;
 mod fp8;
 pub mod harness;
 mod mxfp4;
+mod numerical;
 mod operators;
 mod prefill;
 mod products;
@@ -16,5 +17,6 @@ pub fn run(bench: &harness::Bench) -> ninetooth::Result<()> {
     mxfp4::run(bench)?;
     backward::run(bench)?;
     products::run(bench)?;
+    numerical::run(bench)?;
     operators::run(bench)
 }

@@ -134,7 +134,7 @@ operators! { c T
     bincount: Atomic, ["ids", "weights?"] -> 1, [("bins", ALL_BINS)], SAME, untyped;
     embedding: Number, ["weight", "ids"] -> 1, [], EMBEDDING, (c.inputs[1].get::<i64>()?);
     kv_cache_append: Float, ["keys", "values", "slots", "key_cache", "value_cache"] -> 2, [], CACHE, custom;
-    dropout: Float, ["x"] -> 1, [("p", "0.5"), ("seed", "0")], SAME,
+    dropout fast_dropout: Float, ["x"] -> 1, [("p", "0.5"), ("seed", "0")], SAME,
         (c.settings.get("p")?, c.settings.get("seed")?);
     neg abs sign relu: Number, ["x"] -> 1, [], SAME, ();
     floor ceil round recip sqrt rsqrt exp expm1 log log1p erf sigmoid silu gelu is_nan:

@@ -129,11 +129,15 @@ macro_rules! float {
             Mul => $executor.binary(|a: $type, b| a * b),
             Div => $executor.binary(|a: $type, b| a / b),
             Rem => $executor.binary(|a: $type, b| a % b),
+            // The two orders differ only for zeros of opposite signs, and for NaN, whose bits survive an `|`.
             Min => $executor.binary(|a: $type, b: $type| {
-                if a.is_nan() | (a < b) | ((a == b) & a.is_sign_negative()) { a } else { b }
+                let [first, second] = [if a < b { a } else { b }, if b < a { b } else { a }];
+                <$type>::from_bits(first.to_bits() | second.to_bits())
             }),
             Max => $executor.binary(|a: $type, b: $type| {
-                if a.is_nan() | (a > b) | ((a == b) & a.is_sign_positive()) { a } else { b }
+                let [first, second] = [if a > b { a } else { b }, if b > a { b } else { a }];
+                let sign = (first.to_bits() ^ second.to_bits()) & <$type>::to_bits(-0.0);
+                <$type>::from_bits((first.to_bits() | second.to_bits()) ^ sign)
             }),
             Neg => $executor.unary(|a: $type| -a),
             Abs => $executor.unary(<$type>::abs),
@@ -162,6 +166,41 @@ macro_rules! inlined {
     };
 }
 
+/// As [`dispatch`], for the arithmetic on integers of 8 and 16 bits that the CPU does in their own width. Constant
+/// folding leaves it alone, and the keys of kernels depend on that.
+pub fn dispatch_narrow<E: Executor>(
+    operator: Operator,
+    dtype: DType,
+    executor: E,
+) -> Option<E::Output> {
+    macro_rules! narrow {
+        ($type:ty, $unsigned:ty) => {
+            match operator {
+                Add => executor.binary(<$unsigned>::wrapping_add),
+                Sub => executor.binary(<$unsigned>::wrapping_sub),
+                And => executor.binary(|a: $unsigned, b| a & b),
+                Or => executor.binary(|a: $unsigned, b| a | b),
+                Xor => executor.binary(|a: $unsigned, b| a ^ b),
+                Min => executor.binary(<$type>::min),
+                Max => executor.binary(<$type>::max),
+                other => ordered!($type, other, executor),
+            }
+        };
+    }
+    Some(match dtype {
+        I8 => narrow!(i8, u8),
+        U8 => narrow!(u8, u8),
+        I16 => narrow!(i16, u16),
+        U16 => narrow!(u16, u16),
+        _ => return None,
+    })
+}
+
+/// Whether [`dispatch_narrow`] has the operator.
+pub fn has_narrow(operator: Operator, dtype: DType) -> bool {
+    dispatch_narrow(operator, dtype, ApplyOnce(&[0; 3])).is_some()
+}
+
 /// Passes the operator's function to `executor`. `dtype` is the type of the last operand.
 pub fn dispatch<E: Executor>(operator: Operator, dtype: DType, executor: E) -> Option<E::Output> {
     fn bitwise<T: Lane, E: Executor>(operator: Operator, executor: E) -> E::Output {
@@ -183,7 +222,7 @@ pub fn dispatch<E: Executor>(operator: Operator, dtype: DType, executor: E) -> O
         (And, Bool) => executor.binary(|a: u8, b| a & b),
         (Or, Bool) => executor.binary(|a: u8, b| a | b),
         (Xor, Bool) => executor.binary(|a: u8, b| a ^ b),
-        (Not, Bool) => executor.unary(|a: u8| a ^ 1),
+        (Not, Bool) => executor.unary(|a: u8| u8::from(a == 0)),
         (Convert(to), I8) => return wrap!(i8, to, executor),
         (Convert(to), U8) => return wrap!(u8, to, executor),
         (Convert(to), I16) => return wrap!(i16, to, executor),
@@ -206,6 +245,11 @@ pub fn dispatch<E: Executor>(operator: Operator, dtype: DType, executor: E) -> O
         (Pow, F32) => executor.binary(inlined!(functions::pow, a, b)),
         (Sin, F32) => executor.unary(inlined!(functions::sine::<0>, a)),
         (Cos, F32) => executor.unary(inlined!(functions::sine::<1>, a)),
+        (Tan, F32) => executor.unary(inlined!(functions::tan, a)),
+        (Atan2, F32) => executor.binary(inlined!(functions::atan2, a, b)),
+        (Tanh, F32) => executor.unary(inlined!(functions::tanh, a)),
+        (Expm1, F32) => executor.unary(inlined!(functions::expm1, a)),
+        (MulHigh, U32) => executor.binary(|a: u32, b| ((u64::from(a) * u64::from(b)) >> 32) as u32),
         (Sigmoid, F64) => executor.unary(
             #[inline(always)]
             |a: f64| (1.0 + functions::double_exp(-a)).recip(),
@@ -217,6 +261,7 @@ pub fn dispatch<E: Executor>(operator: Operator, dtype: DType, executor: E) -> O
         (Pow, F64) => executor.binary(f64::powf),
         (Sin, F64) => executor.unary(f64::sin),
         (Cos, F64) => executor.unary(f64::cos),
+        (Tan, F64) => executor.unary(f64::tan),
         (Exp2, F64) => executor.unary(f64::exp2),
         (Expm1, F64) => executor.unary(f64::exp_m1),
         (Tanh, F64) => executor.unary(f64::tanh),

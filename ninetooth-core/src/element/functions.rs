@@ -2,8 +2,13 @@
 //!
 //! They keep the error bounds of `docs/language.md`, by the same series as `passes::maths`.
 
-use std::f32::consts::{LN_2, LOG2_E};
+use std::f32::consts::{FRAC_PI_2, LN_2, LOG2_E, PI};
 use std::f64::consts as wide;
+
+use super::series::{ATAN, TANH};
+
+/// `ln 2` minus its nearest `f32`.
+const LN_2_REST: f32 = -1.9046542e-9;
 
 #[inline(always)]
 pub fn exp2(x: f32) -> f32 {
@@ -14,8 +19,6 @@ pub fn exp2(x: f32) -> f32 {
 
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    /// `ln 2` minus its nearest `f32`.
-    const LN_2_REST: f32 = -1.9046542e-9;
     let x = x.clamp(-88.5, 89.0);
     let whole = x.mul_add(LOG2_E, ROUNDER) - ROUNDER;
     scaled_exp2(whole.mul_add(-LN_2_REST, whole.mul_add(-LN_2, x)) * LOG2_E, whole)
@@ -185,9 +188,9 @@ pub fn pow(x: f32, y: f32) -> f32 {
     if (x < 0.0) & (x > f32::NEG_INFINITY) & !is_whole { f32::NAN } else { signed }
 }
 
-/// `sin(x + QUARTERS pi / 2)`, with the argument reduced in `f64`.
+/// `x` as a number of quarter turns and a rest, of which it gives the sine and the cosine. It reduces in `f64`.
 #[inline(always)]
-pub fn sine<const QUARTERS: u32>(x: f32) -> f32 {
+fn quadrant_sine_cosine(x: f32) -> (u32, f32, f32) {
     /// `pi / 2` minus its nearest `f64`.
     const HALF_PI_REST: f64 = 6.123233995736766e-17;
     let rounded = f64::from(x).mul_add(wide::FRAC_2_PI, DOUBLE_ROUNDER);
@@ -196,7 +199,56 @@ pub fn sine<const QUARTERS: u32>(x: f32) -> f32 {
     let rest = (rest as f32).clamp(-1.0, 1.0);
     let odd = rest * polynomial!(-rest * rest, 5, |k: usize| INVERSE_FACTORIALS[2 * k + 1] as f32);
     let even = polynomial!(-rest * rest, 6, |k: usize| INVERSE_FACTORIALS[2 * k] as f32);
-    let quadrant = (rounded.to_bits() as u32).wrapping_add(QUARTERS);
+    (rounded.to_bits() as u32, odd, even)
+}
+
+/// `sin(x + QUARTERS pi / 2)`.
+#[inline(always)]
+pub fn sine<const QUARTERS: u32>(x: f32) -> f32 {
+    let (quadrant, odd, even) = quadrant_sine_cosine(x);
+    let quadrant = quadrant.wrapping_add(QUARTERS);
     let value = if quadrant & 1 == 0 { odd } else { even };
     f32::from_bits(value.to_bits() ^ (quadrant & 2) << 30)
+}
+
+#[inline(always)]
+pub fn tan(x: f32) -> f32 {
+    let (quadrant, odd, even) = quadrant_sine_cosine(x);
+    let (rise, run) = if quadrant & 1 == 0 { (odd, even) } else { (-even, odd) };
+    rise / run
+}
+
+#[inline(always)]
+pub fn atan2(y: f32, x: f32) -> f32 {
+    let is_steep = x.abs() < y.abs();
+    let (smaller, larger) = if is_steep { (x.abs(), y.abs()) } else { (y.abs(), x.abs()) };
+    // Two zeros, or two infinities, have no quotient.
+    let of_equals = if larger == 0.0 { 0.0 } else { 1.0 };
+    let ratio = if smaller == larger { of_equals } else { smaller / larger };
+    let square = ratio * ratio;
+    let series = polynomial!(square, ATAN.0.len(), |k: usize| ATAN.0[k] as f32);
+    let in_octant = (series * square).mul_add(ratio, ratio);
+    let in_quadrant = if is_steep { FRAC_PI_2 - in_octant } else { in_octant };
+    (if x.is_sign_negative() { PI - in_quadrant } else { in_quadrant }).copysign(y)
+}
+
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let series = polynomial!(x * x, TANH.0.len(), |k: usize| TANH.0[k] as f32);
+    let small = (x * x * series).mul_add(x, x);
+    let large = 1.0 - 2.0 / (exp2(x.abs() * (2.0 * LOG2_E)) + 1.0);
+    (if x.abs() < 0.62 { small } else { large }).copysign(x)
+}
+
+#[inline(always)]
+pub fn expm1(x: f32) -> f32 {
+    // Past these bounds the result is -1, or infinite.
+    let bounded = x.clamp(-40.0, 89.0);
+    let whole = bounded.mul_add(LOG2_E, ROUNDER) - ROUNDER;
+    let rest = whole.mul_add(-LN_2_REST, whole.mul_add(-LN_2, bounded));
+    let series = polynomial!(rest, 7, |k: usize| INVERSE_FACTORIALS[k + 2] as f32);
+    let small = (rest * series).mul_add(rest, rest);
+    // `2^whole` itself may overflow where the result does not.
+    let half = f32::from_bits((whole + (ROUNDER + 126.0)).to_bits() << 23);
+    (if whole == 0.0 { small } else { half.mul_add(small, half - 0.5) * 2.0 }).copysign(x)
 }

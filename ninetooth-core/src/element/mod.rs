@@ -4,6 +4,7 @@ pub mod arithmetic;
 mod functions;
 mod narrow;
 mod operator;
+pub(crate) mod series;
 mod traits;
 
 use std::fmt;

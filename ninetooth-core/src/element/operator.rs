@@ -56,6 +56,13 @@ pub enum Operator {
     Sigmoid,
     Expm1,
     Log1p,
+    Tan,
+    /// The angle of the point `(second, first)`.
+    Atan2,
+    /// The high half of the product of two `u32`s, and all of it. Passes make the first for the CPU, and the second
+    /// for a GPU.
+    MulHigh,
+    MulWide,
 }
 
 use Operator::*;
@@ -71,6 +78,7 @@ impl Operator {
                 let numbers = to != DType::Bool && last != DType::Bool;
                 return (others.is_empty() && numbers && to.size() == last.size()).then_some(to);
             }
+            MulWide => return (operands == [DType::U32; 2]).then_some(DType::U64),
             Equal => (2, true),
             Add | Sub | Mul | Div | Rem | Min | Max | Less | LessEqual => (2, last != DType::Bool),
             Neg | Abs => (1, last != DType::Bool),
@@ -78,12 +86,21 @@ impl Operator {
             Not => (1, !last.is_float()),
             Shl | Shr => (2, last.is_integer()),
             Fma => (3, last.is_float()),
-            Pow => (2, last.is_float()),
+            Pow | Atan2 => (2, last.is_float()),
+            MulHigh => (2, last == DType::U32),
             _ => (1, last.is_float()),
         };
         let result = if matches!(self, Less | LessEqual | Equal) { DType::Bool } else { last };
         let alike = others.iter().all(|&other| other == last);
         (suits && alike && operands.len() == arity).then_some(result)
+    }
+
+    /// Whether its result has the bits of its operand, which has this type.
+    pub fn keeps_bits(self, from: DType) -> bool {
+        match self {
+            Convert(to) => to.is_integer() && from.is_integer() && to.size() == from.size(),
+            _ => matches!(self, Bitcast(_)),
+        }
     }
 
     /// Whether every device gives the same bits, NaN payloads aside.
@@ -105,6 +122,8 @@ impl Operator {
                 | Sigmoid
                 | Expm1
                 | Log1p
+                | Tan
+                | Atan2
         )
     }
 }
@@ -155,6 +174,10 @@ impl fmt::Display for Operator {
             Sigmoid => "sigmoid",
             Expm1 => "expm1",
             Log1p => "log1p",
+            Tan => "tan",
+            Atan2 => "atan2",
+            MulHigh => "mulhigh",
+            MulWide => "mulwide",
         })
     }
 }

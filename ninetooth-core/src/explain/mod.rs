@@ -10,7 +10,7 @@ pub use report::Prose;
 
 use crate::config::Config;
 use crate::gpu::plan::{KernelPlan, Narrowed, accessed};
-use crate::ir::{IndexWidth, Op, Statement};
+use crate::ir::{Home, IndexWidth, Op, Statement};
 use crate::symbolic::Var;
 use crate::target::WARP;
 use crate::tune::{Bound, Machine};
@@ -97,7 +97,12 @@ impl Reader<'_> {
 
     fn tensor_name(&self, tensor: usize) -> String {
         let declared = self.compiled.trace.signature.tensors.get(tensor);
-        declared.map_or("the partial sums", |info| &info.name).to_owned()
+        let added = match self.plan.program().tensors[tensor].home {
+            Home::Block => "the block's copy of a table",
+            _ if self.compiled.trace.has_dot() => "the partial sums",
+            _ => "the partial results",
+        };
+        declared.map_or(added, |info| &info.name).to_owned()
     }
 
     fn refusals(&self) -> Vec<Refusal> {
@@ -135,7 +140,8 @@ impl Reader<'_> {
     fn access(&self, statement: &Statement) -> Option<Access> {
         let program = self.plan.program();
         let tensor = statement.op.access()?.tensor;
-        let route = self.plan.route(statement)?;
+        let is_global = !program.tensors[tensor].is_in_shared_memory();
+        let route = self.plan.route(statement).filter(|_| is_global)?;
         let narrowed = |bytes| {
             let count = bytes / program.tensors[tensor].dtype.size();
             Narrowed::of(program, statement, bytes)

@@ -7,7 +7,7 @@ use super::Variant;
 use super::arithmetic::Body;
 use crate::compile::CompiledApply;
 use crate::gpu::thread::{Parameter, ParameterSource};
-use crate::ir::{IndexWidth, Storage};
+use crate::ir::{Home, IndexWidth, Storage};
 use crate::specialise::Fact;
 use crate::specialise::names_tunable;
 use crate::symbolic::{Expr, Var};
@@ -171,10 +171,9 @@ impl Planner<'_> {
     /// Split-K needs scratch for each program, so larger launches are left to the general variant.
     fn bound_partial_sums(&mut self) {
         let Compiled { programs, config, .. } = self.compiled;
-        for program in programs
-            .iter()
-            .filter(|program| config.settings.splits > 1 && program.function.has_dot())
-        {
+        for program in programs.iter().filter(|program| {
+            config.settings.splits > 1 && config.settings.wave == 1 && program.function.has_dot()
+        }) {
             let count = self.body.value(&program.grid.iter().product());
             self.refuse(format!("{count} > {MOST_SPLIT_PROGRAMS}"), "NO_VARIANT");
         }
@@ -186,7 +185,7 @@ impl Planner<'_> {
         let mut addresses = Vec::new();
         let mut end = "0".to_owned();
         for (tensor, storage) in self.compiled.programs[0].tensors.iter().enumerate() {
-            if !storage.is_scratch {
+            if storage.home != Home::Scratch {
                 addresses.push(self.field(tensor, "word"));
                 continue;
             }

@@ -85,6 +85,12 @@ impl Function {
         tiles.map(TileType::elements).max().unwrap_or(0)
     }
 
+    /// The largest extent of any of its tiles, once it is specialised.
+    pub fn longest_axis(&self) -> usize {
+        let results = self.statements().into_iter().flat_map(|statement| &statement.results);
+        results.flat_map(|&result| self.ty(result).extents()).max().unwrap_or(0)
+    }
+
     /// How often each value is read or yielded.
     pub fn use_counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.types.len()];
@@ -154,6 +160,14 @@ impl Block {
                 .then_some(*operator)
         };
         (0..self.yields.len()).map(operator).collect()
+    }
+
+    /// Lets `edit` change every statement, in pre-order.
+    pub fn walk_mut(&mut self, edit: &mut impl FnMut(&mut Statement)) {
+        for statement in &mut self.statements {
+            edit(statement);
+            statement.op.blocks_mut().into_iter().for_each(|block| block.walk_mut(edit));
+        }
     }
 
     /// Visits every statement, in pre-order.

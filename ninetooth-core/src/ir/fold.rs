@@ -1,6 +1,6 @@
 //! The constructors of pure statements, which fold what they can.
 
-use super::{Builder, Op, TileType, Value, broadcast_shape, named_values};
+use super::{Builder, Op, Region, TileType, Value, broadcast_shape, named_values};
 use crate::element::{DType, Operator, arithmetic};
 use crate::symbolic::{Expr, Var};
 
@@ -144,6 +144,16 @@ impl Builder {
 
     pub fn select(&mut self, condition: Value, then: Value, otherwise: Value) -> Value {
         self.map(Operator::Select, &[condition, then, otherwise])
+    }
+
+    /// Reduces an axis by one commutative operator.
+    pub fn reduce(&mut self, operator: Operator, axis: usize, input: Value) -> Value {
+        let mut ty = self.ty(input).clone();
+        ty.shape[axis] = 1.into();
+        let terms = self.open(Region::Repeated, &[(); 2].map(|()| TileType::new(ty.dtype, &[])));
+        let combined = self.map(operator, &terms);
+        let combine = self.close(vec![combined]);
+        self.push(Op::Reduce { axis, inputs: vec![input], combine }, &[ty])[0]
     }
 
     /// The conjunction of `bool` tiles: true if there are none.

@@ -23,7 +23,7 @@ use std::hash::{Hash, Hasher};
 
 pub use builder::{Builder, Region};
 pub use contiguity::Contiguity;
-pub use program::{Program, Storage, evaluate};
+pub use program::{Home, Program, Storage, evaluate};
 pub use rewrite::{Pass, Refold, inline, rewrite};
 pub use verify::verify;
 pub use width::IndexWidth;
@@ -179,6 +179,13 @@ pub struct Access {
     pub scatters: bool,
 }
 
+impl Access {
+    /// One that has no guards and no mask.
+    pub fn plain(tensor: usize, coordinates: Vec<Expr>) -> Access {
+        Access { tensor, coordinates, guards: Vec::new(), mask: None, owner: None, scatters: false }
+    }
+}
+
 impl AtomicOp {
     /// What combines the old value with the operand. `None` if the operand replaces it.
     pub fn operator(self) -> Option<Operator> {
@@ -256,6 +263,23 @@ impl Op {
         }
     }
 
+    pub fn access_mut(&mut self) -> Option<&mut Access> {
+        match self {
+            Op::Load(access) | Op::Store(access, _) | Op::Atomic(_, access, _) => Some(access),
+            _ => None,
+        }
+    }
+
+    /// The axis and the inputs of a reduction, scan or sort.
+    pub fn across(&self) -> Option<(usize, &[Value])> {
+        match self {
+            Op::Reduce { axis, inputs, .. }
+            | Op::Scan { axis, inputs, .. }
+            | Op::Sort { axis, inputs } => Some((*axis, inputs)),
+            _ => None,
+        }
+    }
+
     pub fn blocks(&self) -> Vec<&Block> {
         match self {
             Op::Reduce { combine, .. } | Op::Scan { combine, .. } => vec![combine],
@@ -280,6 +304,18 @@ impl Op {
             (Op::Index(expr) | Op::Test(expr), _) => vec![expr],
             (Op::Remap(_, coordinates), _) => coordinates.iter().collect(),
             (Op::For { start, end, .. }, _) => vec![start, end],
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn exprs_mut(&mut self) -> Vec<&mut Expr> {
+        match self {
+            Op::Load(access) | Op::Store(access, _) | Op::Atomic(_, access, _) => {
+                access.coordinates.iter_mut().chain(&mut access.guards).collect()
+            }
+            Op::Index(expr) | Op::Test(expr) => vec![expr],
+            Op::Remap(_, coordinates) => coordinates.iter_mut().collect(),
+            Op::For { start, end, .. } => vec![start, end],
             _ => Vec::new(),
         }
     }

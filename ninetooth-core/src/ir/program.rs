@@ -11,6 +11,8 @@ use crate::symbolic::Expr;
 /// `Var::Argument` stands for the values that `Facts::reduce` gives.
 #[derive(Clone, Debug)]
 pub struct Program {
+    /// The place of its `apply` in the kernel. A pass may make several programs of one.
+    pub apply: usize,
     pub grid: Vec<Expr>,
     pub function: Function,
     pub tensors: Vec<Storage>,
@@ -24,10 +26,33 @@ pub struct Storage {
     pub strides: Vec<Expr>,
     /// The alignment of its first element, in bytes, up to 16.
     pub alignment: usize,
-    pub is_scratch: bool,
+    pub home: Home,
+}
+
+/// The memory that holds a tensor. Only passes for a GPU make tensors in shared memory, which have constant shapes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Home {
+    Argument,
+    Scratch,
+    /// The shared memory of the program's block.
+    Block,
+    /// The shared memory of the blocks of a cluster. The first coordinate is the rank of a block, and has a stride
+    /// of 0. A block may store to any rank, and loads only from its own.
+    Cluster,
 }
 
 impl Storage {
+    /// A row-major tensor that a pass adds.
+    pub fn packed(dtype: DType, shape: Vec<Expr>, home: Home) -> Storage {
+        let strides = (1..=shape.len()).map(|next| shape[next..].iter().product()).collect();
+        let alignment = if home == Home::Scratch { 16 } else { dtype.size() };
+        Storage { dtype, shape, strides, alignment, home }
+    }
+
+    pub fn is_in_shared_memory(&self) -> bool {
+        matches!(self.home, Home::Block | Home::Cluster)
+    }
+
     /// Scratch tensors share one allocation, in which each starts at a multiple of this many bytes.
     pub const SCRATCH_ALIGNMENT: usize = 256;
 
@@ -39,6 +64,18 @@ impl Storage {
 }
 
 impl Program {
+    /// The same program with another body.
+    pub fn with(&self, function: Function) -> Program {
+        let Program { apply, grid, tensors, .. } = self;
+        Program { apply: *apply, grid: grid.clone(), function, tensors: tensors.clone() }
+    }
+
+    /// The blocks that exchange values through their shared memory, and so must be a cluster.
+    pub fn cluster(&self) -> usize {
+        let exchange = self.tensors.iter().find(|storage| storage.home == Home::Cluster);
+        exchange.map_or(1, |storage| storage.shape[0].offset() as usize)
+    }
+
     /// Each accessed element's offset from the start of the tensor, in elements.
     pub fn offset(&self, access: &Access) -> Expr {
         let strides = &self.tensors[access.tensor].strides;
@@ -73,7 +110,7 @@ impl Program {
                 .access()
                 .is_some_and(|access| access.tensor == tensor && collides(access));
         });
-        contended
+        contended && !self.tensors[tensor].is_in_shared_memory()
     }
 
     /// Every expression that a program computes.

@@ -49,6 +49,17 @@ pub trait Pass {
     fn expand(&self, _builder: &mut Builder, _op: &Op, _shape: &[Expr]) -> Option<Vec<Value>> {
         None
     }
+
+    /// As [`expand`](Self::expand), for a pass that has chosen its statements beforehand.
+    fn replace(
+        &self,
+        builder: &mut Builder,
+        _original: &Statement,
+        op: &Op,
+        shape: &[Expr],
+    ) -> Option<Vec<Value>> {
+        self.expand(builder, op, shape)
+    }
 }
 
 /// Changes nothing by itself. It puts a function that was edited in place back into normal form.
@@ -182,7 +193,7 @@ impl Rewriter<'_> {
             }
         };
         self.pass
-            .expand(&mut self.builder, &op, &shape)
+            .replace(&mut self.builder, statement, &op, &shape)
             .unwrap_or_else(|| self.emit(op, &types, &shape))
     }
 

@@ -69,6 +69,7 @@ impl IndexWidth {
             ..*storage
         };
         Cow::Owned(Program {
+            apply: program.apply,
             grid: all(&program.grid),
             function: rewrite(&program.function, &pass),
             tensors: program.tensors.iter().map(storage).collect(),

@@ -37,11 +37,12 @@ pub use dot::{dot, dot_fast_fp8, dot_tf32};
 pub use evaluate::{Evaluation, evaluate};
 pub use logic::Logic;
 pub use operators::{Compare, Equate, Operand, Unify};
-pub use random::{philox, random, random_normal};
+pub use random::{fast_random, philox, random, random_normal};
 pub use sizes::{Shape, Sizes, Span};
 pub use state::{Merge, State};
 pub use sym::{
-    Size, Sym, block_size, block_size_among, block_size_in, program_id, require_that, tunable,
+    Size, Sym, block_size, block_size_among, block_size_from, block_size_in, program_id,
+    require_that, tunable,
 };
 pub use tile::{Tile, arange, full, scalar, zeros};
 pub use view::{Read, View, ViewMut, Windows, Writable, Write, scratch};

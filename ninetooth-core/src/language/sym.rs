@@ -71,7 +71,16 @@ pub fn block_size(name: &str) -> Sym {
 /// A block size for the tuner to choose among the powers of two within `bounds`.
 #[track_caller]
 pub fn block_size_in(name: &str, bounds: RangeInclusive<usize>) -> Sym {
-    declare_tunable(name, bounds, Among::PowersOfTwo)
+    declare(bounded(name, bounds, Among::PowersOfTwo))
+}
+
+/// A block size for the tuner to choose among the powers of two from `least` on, which is at most 32,768. It goes past
+/// the largest tile of a device where the compiler can spread the program over several blocks. A tile should be
+/// `size.min(block)` long, as those of `arrange::rows` are, so that it then covers the whole dimension.
+#[track_caller]
+pub fn block_size_from(name: &str, least: usize) -> Sym {
+    let bounds = least..=Tunable::UPPER_IF_OPEN as usize;
+    declare(Tunable { is_open: true, ..bounded(name, bounds, Among::PowersOfTwo) })
 }
 
 /// A block size for the tuner to choose among these. Sizes that are 1, 3, 5 or 7 times a power of
@@ -81,23 +90,23 @@ pub fn block_size_in(name: &str, bounds: RangeInclusive<usize>) -> Sym {
 pub fn block_size_among(name: &str, sizes: &[usize]) -> Sym {
     let sizes: BTreeSet<_> = sizes.iter().copied().collect();
     let bounds = *sizes.first().unwrap_or(&1)..=*sizes.last().unwrap_or(&0);
-    declare_tunable(
-        name,
-        bounds,
-        Among::Listed(sizes.into_iter().map(|size| size as i64).collect()),
-    )
+    let among = Among::Listed(sizes.into_iter().map(|size| size as i64).collect());
+    declare(bounded(name, bounds, among))
 }
 
 /// A value for the tuner to choose among all integers within `bounds`.
 #[track_caller]
 pub fn tunable(name: &str, bounds: RangeInclusive<usize>) -> Sym {
-    declare_tunable(name, bounds, Among::All)
+    declare(bounded(name, bounds, Among::All))
+}
+
+fn bounded(name: &str, bounds: RangeInclusive<usize>, among: Among) -> Tunable {
+    let [lower, upper] = [bounds.start(), bounds.end()].map(|&end| end.min(1 << 62) as i64);
+    Tunable { name: name.to_owned(), lower, upper, among, is_open: false }
 }
 
 #[track_caller]
-fn declare_tunable(name: &str, bounds: RangeInclusive<usize>, among: Among) -> Sym {
-    let [lower, upper] = [bounds.start(), bounds.end()].map(|&end| end.min(1 << 62) as i64);
-    let tunable = Tunable { name: name.to_owned(), lower, upper, among };
+fn declare(tunable: Tunable) -> Sym {
     Sym(with(|tracer| tracer.tunable(tunable).map(|symbol| tracer.add(Object::Sym(symbol)))))
 }
 

@@ -1,28 +1,11 @@
-//! The trigonometric and hyperbolic functions that are written in terms of those of `maths`, so that no
-//! back end needs to know them. Each is computed in `T::Acc`, and rounded once.
+//! The trigonometric and hyperbolic functions. Most are written in terms of others, so that no back end needs to
+//! know them. Each is computed in `T::Acc`, and rounded once.
 
-use std::f64::consts::{FRAC_PI_2, LN_2, PI};
+use std::f64::consts::LN_2;
 
 use super::maths::choose;
 use super::{Operand, Tile};
-use crate::element::{DType, Float};
-
-/// `(atan(x) / x - 1) / x^2` in `x^2`, for `x^2 <= 1`, in `f32` and in `f64`. These are Chebyshev fits
-/// (mpmath's `chebyfit`), lowest power first.
-#[rustfmt::skip]
-const ATAN: (&[f64], &[f64]) = (
-    &[
-        -0.333333317, 0.199997393, -0.142785687, 0.110337641, -0.0865688043, 0.0625016944,
-        -0.035871539, 0.0135077714, -0.00238699732,
-    ],
-    &[
-        -0.3333333333333333, 0.1999999999999753, -0.14285714285384132, 0.11111111093490827,
-        -0.09090908590891934, 0.07692298971033217, -0.06666564699289104, 0.05881506877793656,
-        -0.052579733342841106, 0.04737749579527779, -0.04260356632601652, 0.03749486812535247,
-        -0.031277189066996385, 0.023696731580048622, -0.015535152475414177, 0.008368931178450162,
-        -0.0034958859739163094, 0.0010496035084968515, -0.00019996189377901382, 1.806195461861215e-05,
-    ],
-);
+use crate::element::{DType, Float, Operator};
 
 /// Past this, `x^2 + 1` and `x^2 - 1` round to `x^2` even in `f64`.
 const LARGE: f64 = 1e9;
@@ -31,8 +14,7 @@ impl<T: Float> Tile<T> {
     /// The tangent.
     #[track_caller]
     pub fn tan(self) -> Self {
-        let x = self.to::<T::Acc>();
-        (x.sin() / x.cos()).to()
+        Tile::map(Operator::Tan, &[self.handle])
     }
 
     /// The arcsine, which is NaN outside `-1..=1`.
@@ -109,22 +91,9 @@ impl<T: Float> Tile<T> {
     }
 }
 
-/// `atan2(y, x)`, from the arctangent of the smaller magnitude over the larger.
 #[track_caller]
 fn angle<T: Float>(y: Tile<T>, x: Tile<T>) -> Tile<T> {
-    let smaller = y.abs().min(x.abs());
-    let larger = y.abs().max(x.abs());
-    // Two zeros, or two infinities, have no quotient.
-    let ratio = choose(smaller.eq(larger), larger.sign(), smaller / larger);
-    let square = ratio * ratio;
-    let coefficients = if T::DTYPE == DType::F64 { ATAN.1 } else { ATAN.0 };
-    let mut series = Operand::<T>::tile(coefficients[coefficients.len() - 1]);
-    for &coefficient in coefficients.iter().rev().skip(1) {
-        series = series.fma(square, coefficient);
-    }
-    let in_octant = (series * square).fma(ratio, ratio);
-    let in_quadrant = choose(y.abs().gt(x.abs()), FRAC_PI_2 - in_octant, in_octant);
-    with_sign_of(y, choose(has_sign_bit(x), PI - in_quadrant, in_quadrant))
+    Tile::map(Operator::Atan2, &[y.handle, x.handle])
 }
 
 /// `sqrt(1 - x^2)`.

@@ -74,6 +74,17 @@ impl<I: Index> Indices for I {
     }
 }
 
+impl<I: Index> Indices for Vec<I> {
+    #[track_caller]
+    fn all_lanes(self) -> Vec<Handle> {
+        let mut lanes = Vec::new();
+        for index in self {
+            lanes.push(index.lanes());
+        }
+        lanes
+    }
+}
+
 macro_rules! tuple {
     ($($type:ident $_other:ident $index:tt,)*) => {
         impl<$($type: Index),*> Indices for ($($type,)*) {

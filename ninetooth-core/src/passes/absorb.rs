@@ -41,6 +41,19 @@ impl Pass for Absorb<'_> {
     }
 }
 
+/// Drops the zeroing of elements for which their load has already given 0. On the CPU, that is a pass over the tile.
+pub struct DropZeroing<'a>(pub Absorb<'a>);
+
+impl Pass for DropZeroing<'_> {
+    fn expand(&self, builder: &mut Builder, op: &Op, _: &[Expr]) -> Option<Vec<Value>> {
+        let Op::Map(Operator::Select, operands) = op else { return None };
+        (builder.as_constant(operands[2]) == Some(0)).then_some(())?;
+        let access = self.0.repeatable_load(builder, operands[1])?;
+        let tests = as_guards(builder, operands[0])?;
+        tests.iter().all(|test| test.follows_from(&access.guards)).then(|| vec![operands[1]])
+    }
+}
+
 impl Absorb<'_> {
     fn repeatable_load(&self, builder: &Builder, value: Value) -> Option<Access> {
         let access = builder.definition(value)?.access()?;

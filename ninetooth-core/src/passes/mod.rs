@@ -5,6 +5,7 @@
 
 mod absorb;
 mod accumulate;
+mod arg_extremes;
 mod carried_masks;
 mod empty_programs;
 mod formula;
@@ -12,39 +13,58 @@ mod idioms;
 mod idle_iterations;
 mod interior;
 mod maths;
+mod memory_order;
 mod networks;
 mod order;
 mod peel;
+mod private_tables;
 mod promote;
 mod split_k;
+mod spread;
+mod tile_axis;
 mod unobserved;
+mod words;
 
 use std::borrow::Cow;
 
+pub use memory_order::MemoryOrder;
+pub use private_tables::private_entries;
 pub use split_k::{split_k, splittable};
+pub use spread::{Exchange, spread};
 
 use crate::Target;
 use crate::element::DType;
-use crate::ir::{Op, Program, Statement, rewrite};
+use crate::ir::{IndexWidth, Op, Program, Statement, rewrite};
 use crate::target::Feature;
 
-pub fn legalise(program: &Program, target: Target) -> Program {
-    let function = rewrite(&simplify_dots(program, target).function, &peel::Peel);
+pub fn legalise(program: &Program, target: Target, width: &IndexWidth) -> Program {
+    let bounded = width.bound(program);
+    let mut program = simplify_dots(&bounded, target);
+    if target != Target::Cpu
+        && let Some(privatised) = private_tables::privatise(&program)
+    {
+        program = Cow::Owned(privatised);
+    }
+    let mut function = arg_extremes::expand(rewrite(&program.function, &peel::Peel), target);
+    if target == Target::Cpu {
+        let written = &written_tensors(&program);
+        function = rewrite(&function, &absorb::DropZeroing(absorb::Absorb { written }));
+    }
+    let function = words::narrow(function, target, width);
     let function = rewrite(&function, &networks::Networks { target });
     let function = rewrite(&function, &idioms::Idioms);
     let function = rewrite(&function, &promote::Promote { target });
-    let function = rewrite(&function, &maths::Maths { target });
-    Program { function, grid: program.grid.clone(), tensors: program.tensors.clone() }
+    program.with(rewrite(&function, &maths::Maths { target }))
 }
 
 /// Makes each `dot` take its operands straight from loads, and accumulate in place, where it can. Takes the
 /// handling of edges out of the loops around it, and lets a program that has nothing to store end at once.
 fn simplify_dots(program: &Program, target: Target) -> Cow<'_, Program> {
-    let Program { function, grid, tensors } = program;
+    let Program { function, tensors, .. } = program;
     if !function.has_dot() {
         return Cow::Borrowed(program);
     }
-    let written: Vec<_> = (0..tensors.len()).map(|tensor| function.writes(tensor)).collect();
+    let written = written_tensors(program);
     let function = idle_iterations::remove(function);
     let mut function = rewrite(&function, &absorb::Absorb { written: &written });
     accumulate::accumulate(&mut function);
@@ -54,8 +74,7 @@ fn simplify_dots(program: &Program, target: Target) -> Cow<'_, Program> {
         unobserved::unmask(&mut function, tensors, &written);
     }
     order::issue_dots_early(&mut function, &written);
-    let function = rewrite(&function, &interior::Interior);
-    Cow::Owned(Program { function, grid: grid.clone(), tensors: tensors.clone() })
+    Cow::Owned(program.with(rewrite(&function, &interior::Interior)))
 }
 
 /// The part of legalising that decides how a program's `dot`s run on a GPU, which is all that ranking can afford.
@@ -75,4 +94,9 @@ pub fn legalise_dots(program: &Program, target: Target) -> Cow<'_, Program> {
         program.to_mut().function = widened;
     }
     program
+}
+
+/// For each tensor, whether the program writes it.
+fn written_tensors(program: &Program) -> Vec<bool> {
+    (0..program.tensors.len()).map(|tensor| program.function.writes(tensor)).collect()
 }

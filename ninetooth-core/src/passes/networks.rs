@@ -1,5 +1,5 @@
 //! Expands scans and sorts, and the CPU's reductions, into networks of remaps and element-wise
-//! steps. The CPU runs sums, maxima and the like by itself, so those stay.
+//! steps. The CPU runs sorts, sums, maxima and the like by itself, so those stay.
 //!
 //! In each step an element's partner is a linear function of the bits of its index. On a GPU the
 //! layout algebra can therefore make the step a renaming of registers, a shuffle or a round trip
@@ -7,8 +7,11 @@
 
 use crate::Target;
 use crate::element::{DType, Operator};
-use crate::ir::{Block, Builder, Op, Pass, Value, inline};
-use crate::symbolic::Expr;
+use crate::ir::{Block, Builder, Op, Pass, Region, Value, inline};
+use crate::symbolic::{Expr, Var};
+
+/// A sort of this many elements has 15 steps. Longer ones are loops.
+const LONGEST_UNROLLED_SORT: i64 = 32;
 
 pub struct Networks {
     pub target: Target,
@@ -35,7 +38,7 @@ impl Pass for Networks {
                 (self.target == Target::Cpu).then(|| line.reduce(inputs, combine))
             }
             Op::Scan { combine, .. } => Some(line.scan(inputs, combine)),
-            _ => Some(line.sort(inputs)),
+            _ => (self.target != Target::Cpu).then(|| line.sort(inputs)),
         }
     }
 }
@@ -89,22 +92,70 @@ impl Line<'_> {
         let padding: Vec<_> = inputs.iter().map(greatest).collect();
         let padded = self.gather(inputs, self.position());
         let mut tiles = self.select(inside, &padded, &padding);
-        for half in powers_below(self.length()) {
-            for distance in powers_below(2 * half).into_iter().rev() {
-                let partners = self.gather(
-                    &tiles,
-                    self.position() + distance - self.bit(distance) * (2 * distance),
-                );
-                let smaller = self.precedes(&partners, &tiles);
-                let [upper, falling] =
-                    [distance, 2 * half].map(|b| self.builder.test(self.bit(b) - 1, &self.shape));
-                let wants_larger = self.builder.map(Operator::Xor, &[upper, falling]);
-                let swaps = self.builder.map(Operator::Xor, &[smaller, wants_larger]);
-                tiles = self.select(swaps, &partners, &tiles);
+        if self.length() > LONGEST_UNROLLED_SORT {
+            tiles = self.merge_in_a_loop(tiles);
+        } else {
+            for half in powers_below(self.length()) {
+                let falling = self.builder.test(self.bit(2 * half) - 1, &self.shape);
+                for distance in powers_below(2 * half).into_iter().rev() {
+                    tiles = self.exchange(&tiles, distance, falling);
+                }
             }
         }
         self.shape[self.axis] = length.into();
         self.gather(&tiles, self.position())
+    }
+
+    /// The same network with one copy of each distance's step, where it would have up to `log2(length)`. Each
+    /// iteration merges runs of twice the length, and branches past the steps that span more than those.
+    fn merge_in_a_loop(&mut self, initial: Vec<Value>) -> Vec<Value> {
+        let types: Vec<_> = initial.iter().map(|&tile| self.builder.ty(tile).clone()).collect();
+        let stages = i64::from(self.length().ilog2());
+        let rising = self.builder.number(DType::Bool, 0.0);
+        let position = self.builder.index(self.position(), &self.shape);
+        let position = self.builder.convert(position, DType::I32);
+        let mut tiles = self.builder.open(Region::Repeated, &types);
+        let counter = self.builder.counter();
+        let stage = Expr::index(Var::Counter(counter), stages);
+        // Inverting the bits of every other run makes it fall while all steps sort upwards.
+        let shift = self.builder.index(-&stage + 30, &[]);
+        let shift = self.builder.convert(shift, DType::I32);
+        let sign = self.builder.number(DType::I32, 31.0);
+        let falling = self.builder.map(Operator::Shl, &[position, shift]);
+        let falling = self.builder.map(Operator::Shr, &[falling, sign]);
+        tiles = self.invert(&tiles, falling);
+        for bit in (0..stages).rev() {
+            let condition = self.builder.test(&stage - bit, &[]);
+            self.builder.open(Region::Branch, &[]);
+            let exchanged = self.exchange(&tiles, 1 << bit, rising);
+            let then = self.builder.close(exchanged);
+            let otherwise = Block { yields: tiles, ..Block::default() };
+            tiles = self.builder.push(Op::If { condition, then, otherwise }, &types);
+        }
+        tiles = self.invert(&tiles, falling);
+        let body = self.builder.close(tiles);
+        let (start, end) = (0.into(), stages.into());
+        self.builder.push(Op::For { counter, start, end, initial, body }, &types)
+    }
+
+    /// Inverts the elements for which `ones`, an `i32`, is -1.
+    fn invert(&mut self, tiles: &[Value], ones: Value) -> Vec<Value> {
+        let invert = |&tile: &Value| {
+            let ones = self.builder.convert(ones, self.builder.dtype(tile));
+            self.builder.map(Operator::Xor, &[tile, ones])
+        };
+        tiles.iter().map(invert).collect()
+    }
+
+    /// Orders each pair of elements that are `distance` apart, with the larger first where `falling` is true.
+    fn exchange(&mut self, tiles: &[Value], distance: i64, falling: Value) -> Vec<Value> {
+        let partner = self.position() + distance - self.bit(distance) * (2 * distance);
+        let partners = self.gather(tiles, partner);
+        let smaller = self.precedes(&partners, tiles);
+        let upper = self.builder.test(self.bit(distance) - 1, &self.shape);
+        let wants_larger = self.builder.map(Operator::Xor, &[upper, falling]);
+        let swaps = self.builder.map(Operator::Xor, &[smaller, wants_larger]);
+        self.select(swaps, &partners, tiles)
     }
 
     fn precedes(&mut self, a: &[Value], b: &[Value]) -> Value {

@@ -1,13 +1,14 @@
 //! Moves all arithmetic to 32 and 64 bits, and splits conversions into steps that devices have.
 //!
 //! Afterwards a narrower type is only moved, selected, bit-cast, or converted: an integer to or from
-//! another integer, and a float to or from `f32`. Every conversion still rounds just once. The one exception
-//! is that a GPU adds, subtracts and multiplies 16-bit floats in pairs, which gives the same results.
+//! another integer, and a float to or from `f32`. Every conversion still rounds just once. Two exceptions
+//! give the same results: a GPU adds, subtracts and multiplies 16-bit floats in pairs, and the CPU has the simplest
+//! operators on narrow integers.
 
 use super::formula::{Formula, build};
 use crate::Target;
 use crate::element::DType::{self, *};
-use crate::element::{Format, Operator};
+use crate::element::{Format, Operator, arithmetic};
 use crate::ir::{Builder, Op, Pass, TileType, Value};
 use crate::symbolic::Expr;
 use crate::target::Feature;
@@ -38,6 +39,7 @@ impl Pass for Promote {
                     None
                 }
                 _ if dtype == dtype.promoted() => None,
+                _ if self.target == Target::Cpu && arithmetic::has_narrow(*operator, dtype) => None,
                 operator => {
                     let mut wide: Vec<_> =
                         operands.iter().map(|&x| self.convert(x, dtype.promoted())).collect();

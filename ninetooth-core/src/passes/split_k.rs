@@ -4,6 +4,9 @@
 //! each takes a range of the iterations, and stores its sums to a scratch tensor. The second adds those up, in a
 //! fixed order, and runs all that followed the loop. It works on a few rows of the tile at a time, so that it is
 //! spread over the GPU too.
+//!
+//! A launch of a little over a whole number of waves gains from that in its last wave alone. The first rows of its grid
+//! then run as they are, and only the rest are split.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -15,11 +18,21 @@ use crate::symbolic::{Expr, Symbol, Var};
 const ELEMENTS_TO_ADD: usize = 4096;
 
 /// The programs of a kernel, with the one that has `dot`s split so many ways. `None` if it cannot be, or need not.
-pub fn split_k(programs: &[Program], splits: usize) -> Option<Vec<Program>> {
+/// If `wave` is not 1, the rows of the grid that fit whole waves of so many programs are not split.
+pub fn split_k(programs: &[Program], splits: usize, wave: usize) -> Option<Vec<Program>> {
     (splits > 1).then_some(())?;
     let place = splittable(programs.iter().map(|program| &program.function))?;
-    let split = Split::new(&programs[place], splits)?;
-    let steps = [split.partial_sums(), split.rest()?];
+    let mut steps = Vec::new();
+    let mut shared = programs[place].clone();
+    if let Some((rows, others)) = programs[place].grid.split_first().filter(|_| wave > 1) {
+        let in_row = others.iter().product::<Expr>().maximum(1);
+        let in_waves = (rows * &in_row).floor_div(wave as i64) * wave as i64;
+        let whole = in_waves.floor_div(in_row).minimum(rows);
+        steps.push(Rows { first: 0.into(), count: whole.clone() }.of(&shared));
+        shared = Rows { count: (rows - &whole).maximum(0), first: whole }.of(&shared);
+    }
+    let split = Split::new(&shared, splits)?;
+    steps.extend([split.partial_sums(), split.rest()?]);
     let mut all = [&programs[..place], &steps, &programs[place + 1..]].concat();
     all.iter_mut().for_each(|program| program.tensors.clone_from(&split.tensors));
     Some(all)
@@ -76,12 +89,9 @@ impl<'a> Split<'a> {
         };
         (0..results.len()).all(is_a_sum).then_some(())?;
         let rows = program.grid.iter().product::<Expr>() * splits as i64 * &shape[0];
-        let partial = |&result: &Value| Storage {
-            dtype: function.ty(result).dtype,
-            shape: vec![rows.clone(), shape[1].clone()],
-            strides: vec![shape[1].clone(), 1.into()],
-            alignment: 16,
-            is_scratch: true,
+        let partial = |&result: &Value| {
+            let shape = vec![rows.clone(), shape[1].clone()];
+            Storage::packed(function.ty(result).dtype, shape, Home::Scratch)
         };
         let tensors = program.tensors.iter().cloned().chain(results.iter().map(partial)).collect();
         Some(Split { program, splits: splits as i64, place, shape, tensors })
@@ -93,14 +103,8 @@ impl<'a> Split<'a> {
         let own =
             grid.iter().enumerate().map(|(axis, extent)| Expr::index(Var::Program(axis), extent));
         let tile = Expr::ravel(&own.collect::<Vec<_>>(), grid) * self.splits + split;
-        Access {
-            tensor: self.program.tensors.len() + carried,
-            coordinates: vec![tile * &self.shape[0] + row, column.clone()],
-            guards: Vec::new(),
-            mask: None,
-            owner: None,
-            scatters: false,
-        }
+        let coordinates = vec![tile * &self.shape[0] + row, column.clone()];
+        Access::plain(self.program.tensors.len() + carried, coordinates)
     }
 
     /// The first step. Its grid has a new first axis, of the splits.
@@ -126,6 +130,7 @@ impl<'a> Split<'a> {
         }
         function.body.statements.extend([main].into_iter().chain(stores));
         Program {
+            apply: self.program.apply,
             function: rewrite(&function, &LastAxisFirst { rank: grid.len() + 1 }),
             grid: [&[self.splits.into()], &grid[..]].concat(),
             tensors: Vec::new(),
@@ -167,6 +172,7 @@ impl<'a> Split<'a> {
         }
         let function = rewrite(&slicer.builder.function(Block::default()), &Refold);
         Some(Program {
+            apply: self.program.apply,
             function,
             grid: [&grid[..], &[slices.into()]].concat(),
             tensors: Vec::new(),
@@ -192,6 +198,26 @@ fn only_adds(body: &Block, place: usize, uses: &[usize]) -> bool {
     };
     matches!(sum, Some(Op::Map(Operator::Add, terms)) if terms.contains(&carried))
         && uses[carried.0] == reads
+}
+
+/// A range of the first axis of a grid.
+struct Rows {
+    first: Expr,
+    count: Expr,
+}
+
+impl Rows {
+    fn of(&self, program: &Program) -> Program {
+        let mut part = program.with(rewrite(&program.function, self));
+        part.grid[0] = self.count.clone();
+        part
+    }
+}
+
+impl Pass for Rows {
+    fn symbol(&self, symbol: &Symbol) -> Option<Expr> {
+        (symbol.var == Var::Program(0)).then(|| &self.first + Expr::index(symbol.var, &self.count))
+    }
 }
 
 /// Renumbers the axes of a grid.
@@ -294,12 +320,7 @@ impl Slicer<'_> {
             self.split.partial_sum(carried, &elements[0], [&row, &column]),
             TileType::new(dtype, &stacked),
         );
-        let terms = builder.open(Region::Repeated, &[(); 2].map(|()| TileType::new(dtype, &[])));
-        let sum = builder.map(Operator::Add, &terms);
-        let reduce =
-            Op::Reduce { axis: 0, inputs: vec![partial], combine: builder.close(vec![sum]) };
-        let total =
-            builder.push(reduce, &[TileType::new(dtype, &[&[1.into()], shape].concat())])[0];
+        let total = builder.reduce(Operator::Add, 0, partial);
         let total =
             builder.remap(total, [vec![0.into()], builder.element_indices(shape)].concat(), shape);
         Some(if builder.as_constant(initial) == Some(0) {

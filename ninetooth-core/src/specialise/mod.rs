@@ -11,7 +11,7 @@ pub use facts::{Binding, Fact, Facts};
 pub use general::Common;
 
 use crate::element::Operator;
-use crate::ir::{Builder, Op, Pass, Program, Storage, Value, rewrite};
+use crate::ir::{Builder, Home, Op, Pass, Program, Storage, Value, rewrite};
 use crate::symbolic::{Expr, Symbol, Var};
 use crate::trace::Trace;
 
@@ -27,17 +27,22 @@ pub fn specialise(trace: &Trace, facts: &Facts, tunables: &[i64]) -> Vec<Program
             shape: substitute_all(&info.shape),
             strides: substitute_all(&info.strides),
             alignment,
-            is_scratch: info.parameter.is_none(),
+            home: if info.parameter.is_some() { Home::Argument } else { Home::Scratch },
         });
     let tensors: Vec<_> = tensors.collect();
-    let program = |apply: &crate::trace::TracedApply| {
+    let program = |(place, apply): (usize, &crate::trace::TracedApply)| {
         let mut function = rewrite(&apply.function, &pass);
         if has_clamps {
             broadcasts::drop_clamps(&mut function.body);
         }
-        Program { grid: substitute_all(&apply.grid), function, tensors: tensors.clone() }
+        Program {
+            apply: place,
+            grid: substitute_all(&apply.grid),
+            function,
+            tensors: tensors.clone(),
+        }
     };
-    trace.applies.iter().map(program).collect()
+    trace.applies.iter().enumerate().map(program).collect()
 }
 
 /// The least extent of at least `size` that is 1, 3, 5 or 7 times a power of two.

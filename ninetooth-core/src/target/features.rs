@@ -34,6 +34,8 @@ pub enum Feature {
     /// A TMA load can name its destination as `.shared::cta`. With `.shared::cluster`, sm_120 makes a call into
     /// the driver's runtime for each load.
     TmaToBlock,
+    /// Clusters of blocks, which meet at barriers and reach each other's shared memory.
+    Clusters,
     /// Clusters of blocks that share TMA loads by multicast.
     Multicast,
     Stmatrix,
@@ -78,6 +80,7 @@ pub(super) const SM_90: Features = AMPERE.and(&[
     MbarrierTryWait,
     DependentLaunch,
     InlineWarpSync,
+    Clusters,
 ]);
 pub(super) const HOPPER: Features = SM_90.and(&[Tma, Multicast, Stmatrix, Wgmma, SetMaxNReg]);
 /// ptxas advises against multicast in code that may run on other GPUs than those of the data centre.

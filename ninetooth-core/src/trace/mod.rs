@@ -61,6 +61,8 @@ pub struct Tunable {
     pub lower: i64,
     pub upper: i64,
     pub among: Among,
+    /// Whether it may exceed `upper`, up to [`Tunable::MOST_IF_OPEN`], in a program that is spread over blocks.
+    pub is_open: bool,
 }
 
 /// Which of the integers within its bounds a tunable value may be.
@@ -147,7 +149,7 @@ impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "kernel {:?}", self.name)?;
         write!(f, "{}", self.signature)?;
-        for (index, Tunable { name, lower, upper, among }) in self.tunables.iter().enumerate() {
+        for (index, Tunable { name, lower, upper, among, .. }) in self.tunables.iter().enumerate() {
             let kind = match among {
                 Among::All => String::new(),
                 Among::PowersOfTwo => "a power of two ".to_owned(),

@@ -50,6 +50,8 @@ pub struct Tracer {
     pub builder: Builder,
     pub signature: Signature,
     pub(super) tunables: Vec<Tunable>,
+    /// The symbol of each.
+    tunable_symbols: Vec<Expr>,
     pub(super) requirements: Vec<Requirement>,
     pub(super) applies: Vec<TracedApply>,
     /// The `apply` that is open.
@@ -175,6 +177,7 @@ impl Tracer {
             builder: Builder::new(false),
             signature: Signature::new(ranks),
             tunables: Vec::new(),
+            tunable_symbols: Vec::new(),
             requirements: Vec::new(),
             applies: Vec::new(),
             program: None,
@@ -246,13 +249,20 @@ impl Tracer {
         ensure!(count > 0, Kernel, "`{name}` has no value in {lower}..={upper}");
         let most = limits::TUNABLE_VALUES;
         ensure!(count <= most, Kernel, "`{name}` may range over at most {most} values");
-        let index =
-            self.tunables.iter().position(|known| known.name == *name).unwrap_or_else(|| {
-                self.tunables.push(tunable.clone());
-                self.tunables.len() - 1
-            });
-        ensure!(self.tunables[index] == tunable, Kernel, "`{name}` was given other bounds before");
-        Ok(Expr::symbol(Var::Tunable(index), *lower, *upper))
+        let known = self.tunables.iter().position(|known| known.name == *name);
+        let index = known.unwrap_or_else(|| {
+            let most = if tunable.is_open { Tunable::MOST_IF_OPEN } else { *upper };
+            let symbol = Expr::symbol(Var::Tunable(self.tunables.len()), *lower, most);
+            self.tunable_symbols.push(symbol);
+            self.tunables.push(tunable.clone());
+            self.tunables.len() - 1
+        });
+        let known = &mut self.tunables[index];
+        // Whoever states an upper bound may count on it.
+        known.is_open &= tunable.is_open;
+        let is_same = *known == Tunable { is_open: known.is_open, ..tunable.clone() };
+        ensure!(is_same, Kernel, "`{name}` was given other bounds before");
+        Ok(self.tunable_symbols[index].clone())
     }
 
     pub fn require(&mut self, requirement: Requirement) -> Result<()> {
@@ -340,6 +350,16 @@ impl Tracer {
 }
 
 impl Tunable {
+    /// The `upper` of one that is open, which is the most that one block holds.
+    pub const UPPER_IF_OPEN: i64 = 1 << 15;
+    pub const MOST_IF_OPEN: i64 = 1 << 28;
+
+    /// The values past `upper` that it may have, in rising order.
+    pub fn wide_values(&self) -> impl Iterator<Item = i64> {
+        let bits = self.upper.ilog2() + 1..=Tunable::MOST_IF_OPEN.ilog2();
+        bits.filter(|_| self.is_open).map(|bit| 1 << bit)
+    }
+
     /// In rising order.
     pub fn values(&self) -> Box<dyn Iterator<Item = i64> + '_> {
         let bounds = self.lower..=self.upper;

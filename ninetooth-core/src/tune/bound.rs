@@ -50,8 +50,8 @@ impl Bound {
             },
         );
         for (storage, moved) in program.tensors.iter().zip(moved) {
-            bound.bytes +=
-                moved.iter().map(|bytes| bytes.min(storage.bytes(arguments))).sum::<f64>();
+            let size = if storage.is_in_shared_memory() { 0.0 } else { storage.bytes(arguments) };
+            bound.bytes += moved.iter().map(|bytes| bytes.min(size)).sum::<f64>();
         }
         Bound { memory_time: bound.bytes / card.memory_bandwidth as f64, ..bound }
     }

@@ -9,7 +9,8 @@ use super::Sample;
 use super::runs::Runs;
 use crate::Target;
 use crate::gpu::plan::registers::{self, Pressure, REGISTER_FILE};
-use crate::ir::{Access, Op, Program, Statement, TileType};
+use crate::ir::{Access, Home, Op, Program, Statement, TileType};
+use crate::passes::private_entries;
 use crate::symbolic::{Expr, Var};
 use crate::target::WARP;
 
@@ -19,6 +20,11 @@ const PULL: f64 = 60e3;
 const FETCH: f64 = 0.7;
 const BARRIER: f64 = 0.08;
 const DISPATCH: f64 = 0.0006;
+/// Microseconds for the blocks of a cluster to exchange their results.
+const EXCHANGE: f64 = 0.6;
+/// Atomics per microsecond that a table takes at scattered indices, and side by side.
+const SCATTERED_ATOMICS: f64 = 4e3;
+const DENSE_ATOMICS: f64 = 3e4;
 /// Instructions per microsecond that one multiprocessor issues, counted by warp, and that one warp
 /// does alone.
 const ISSUE: f64 = 5000.0;
@@ -27,6 +33,8 @@ const ISSUE_ALONE: f64 = 600.0;
 const LONG_CODE: f64 = 6000.0;
 /// A tensor smaller than this is read from the cache the second time.
 const CACHED: f64 = 16e6;
+/// The atomics to a table of up to this many bytes wait for each other.
+const SMALL_TABLE: f64 = 16384.0;
 
 /// What one `apply` does, before warps are chosen.
 #[derive(Default)]
@@ -38,6 +46,10 @@ pub struct Model {
     traffic: f64,
     /// Times that one program waits for memory.
     fetches: f64,
+    /// Times that it waits for the rest of its cluster.
+    exchanges: f64,
+    /// Microseconds that the additions of all programs to small tables take.
+    contention: f64,
     reductions: Vec<Reduction>,
     pressure: Pressure,
     /// Contiguous pieces that one program moves.
@@ -72,10 +84,27 @@ impl Model {
         let mut blocks = vec![(&function.body, 1.0)];
         let known = |var: Var| var.among(arguments);
         let counts = Runs::new(function, &program.grid, &known, sample);
+        let mut touched = vec![0.0; program.tensors.len()];
         counts.for_each(&mut |statement, runs| {
             let bytes = model.count(program, arguments, statement, runs);
-            statement.op.access().into_iter().for_each(|access| moved[access.tensor] += bytes);
+            let Some((access, tile)) = statement.op.access().zip(function.domain(statement)) else {
+                return;
+            };
+            touched[access.tensor] += runs * tile.elements() as f64;
+            match program.tensors[access.tensor].home {
+                Home::Cluster => model.exchanges += f64::from(statement.op.writes()),
+                _ => moved[access.tensor] += bytes,
+            }
         });
+        for (tensor, entries) in private_entries(program) {
+            let storage = &program.tensors[tensor];
+            let size = storage.bytes(arguments) / storage.dtype.size() as f64;
+            if size <= entries as f64 {
+                model.contention += programs * size / DENSE_ATOMICS;
+            } else if storage.bytes(arguments) <= SMALL_TABLE {
+                model.contention += programs * touched[tensor] / SCATTERED_ATOMICS;
+            }
+        }
         while let Some((block, runs)) = blocks.pop() {
             let loads =
                 block.statements.iter().any(|statement| matches!(statement.op, Op::Load(_)));
@@ -104,12 +133,7 @@ impl Model {
         let op = &statement.op;
         let function = &program.function;
         let mut moved = 0.0;
-        let along = match op {
-            Op::Reduce { axis, inputs, .. }
-            | Op::Scan { axis, inputs, .. }
-            | Op::Sort { axis, inputs } => Some((*axis, function.ty(inputs[0]))),
-            _ => None,
-        };
+        let along = op.across().map(|(axis, inputs)| (axis, function.ty(inputs[0])));
         let Some(tile) = along.map(|(_, tile)| tile).or(function.domain(statement)) else {
             return moved;
         };
@@ -180,7 +204,8 @@ impl Model {
             .floor();
         let reductions: f64 = self.reductions.iter().map(|reduction| reduction.runs).sum();
         let barriers = if warps > 1 { reductions * BARRIER } else { 0.0 };
-        let lifetime = self.fetches * FETCH + barriers + instructions / ISSUE_ALONE;
+        let waits = self.fetches * FETCH + self.exchanges * EXCHANGE + barriers;
+        let lifetime = waits + instructions / ISSUE_ALONE;
         let bytes_of_each = self.traffic / self.programs.max(1.0);
         let limits = [
             // The last blocks run on a bus that is no longer full.
@@ -190,6 +215,7 @@ impl Model {
             waves * warps as f64 * instructions / ISSUE,
             (waves / resident).ceil() * lifetime,
             self.programs * DISPATCH,
+            self.contention,
         ];
         // A large block idles as a whole at its barriers and its end, with few others to fill in.
         let idling =

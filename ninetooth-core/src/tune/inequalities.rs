@@ -15,12 +15,15 @@ use crate::{Target, limits};
 /// The multiplications of one `dot` that a thread's code may spell out.
 const UNROLLED: i64 = 1 << 15;
 
+#[derive(Clone)]
 pub struct Inequality {
     pub requirement: Requirement,
     /// As it reads when it holds.
     pub text: String,
     /// The place of the last value of a config that it names.
     pub last: usize,
+    /// Whether it limits the size of a tile, and so says nothing of a program that is spread over blocks.
+    pub bounds_a_tile: bool,
 }
 
 impl Space<'_> {
@@ -33,7 +36,9 @@ impl Space<'_> {
             self.add(requirement.clone(), requirement.text.clone().unwrap_or_else(derived));
         }
         for apply in &trace.applies {
+            let first = self.inequalities.len();
             self.bound_tiles(apply);
+            self.inequalities[first..].iter_mut().for_each(|bound| bound.bounds_a_tile = true);
             if self.machine.target != Target::Cpu {
                 self.bound_dots(apply);
                 self.bound_stages(apply);
@@ -160,7 +165,7 @@ impl Space<'_> {
         requirement.holds.for_each_var(&mut |var| {
             last = if let Var::Tunable(index) = var { last.max(index) } else { last }
         });
-        self.inequalities.push(Inequality { requirement, text, last });
+        self.inequalities.push(Inequality { requirement, text, last, bounds_a_tile: false });
     }
 }
 

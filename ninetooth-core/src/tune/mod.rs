@@ -6,6 +6,7 @@ mod constants;
 mod cost;
 mod dot_cost;
 mod inequalities;
+mod proposals;
 mod rank;
 mod runs;
 mod sample;
@@ -61,6 +62,7 @@ pub const PROBE_WARPS: i64 = 8;
 const MOST_SPLIT_WAVES: i64 = 8;
 
 /// The configs of one kernel for one launch.
+#[derive(Clone)]
 pub struct Space<'a> {
     trace: &'a Trace,
     binding: &'a Binding,
@@ -68,8 +70,10 @@ pub struct Space<'a> {
     settings: Vec<Setting>,
     /// The values of each tunable, and then of each of `settings`.
     domains: Vec<Vec<i64>>,
-    /// The values of `splits` that the sketch may propose. The search does not list them: its domain has only one.
-    splits: Vec<i64>,
+    /// The values above 1 that may be proposed for each optional setting. The search does not list them.
+    optional: Vec<(Setting, Vec<i64>)>,
+    /// For each tunable, the values that only a program that is spread over blocks may have.
+    wide: Vec<Vec<i64>>,
     inequalities: Vec<Inequality>,
     /// The number of elements of each tile.
     tiles: Vec<Expr>,
@@ -94,7 +98,8 @@ impl<'a> Space<'a> {
             machine,
             settings,
             domains,
-            splits: Vec::new(),
+            optional: Vec::new(),
+            wide: trace.tunables.iter().map(|tunable| tunable.wide_values().collect()).collect(),
             inequalities: Vec::new(),
             tiles: Vec::new(),
         };
@@ -109,7 +114,8 @@ impl<'a> Space<'a> {
                 continue;
             }
             let value = value.min(limits::SIZE as usize) as i64;
-            let allowed = std::mem::replace(&mut space.domains[index], vec![value]);
+            let mut allowed = std::mem::replace(&mut space.domains[index], vec![value]);
+            allowed.extend(space.wide.get_mut(index).map(std::mem::take).unwrap_or_default());
             if !allowed.contains(&value) {
                 let first = allowed[0];
                 let last = allowed[allowed.len() - 1];
@@ -121,13 +127,18 @@ impl<'a> Space<'a> {
             }
         }
         // One who pins all else gets just that code.
-        let is_free = |name: &&&str| pinned.get(name).is_none();
-        if space.settings.last() == Some(&Setting::Splits)
-            && let Some(domain) = space.domains.last_mut()
-        {
-            let others = domain.split_off(1);
-            space.splits =
-                if names.iter().filter(is_free).count() > 1 { others } else { Vec::new() };
+        let first_setting = trace.tunables.len();
+        let is_tuned = |(index, name): (usize, &&str)| {
+            let is_optional =
+                index >= first_setting && space.settings[index - first_setting].is_optional();
+            !is_optional && pinned.get(name).is_none()
+        };
+        let has_choices = names.iter().enumerate().any(is_tuned);
+        for (&setting, domain) in space.settings.iter().zip(&mut space.domains[first_setting..]) {
+            if setting.is_optional() {
+                let others = domain.split_off(1);
+                space.optional.extend(has_choices.then_some((setting, others)));
+            }
         }
         match out_of_bounds {
             // Too large a tile is the better reason, where both apply.
@@ -136,26 +147,44 @@ impl<'a> Space<'a> {
         }
     }
 
-    /// The same space, less the splits that are not pinned.
+    /// The same space, less the splits and spreads that are not pinned, since those suit only some sizes.
     #[must_use]
-    pub fn unsplit(self) -> Self {
-        Space { splits: Vec::new(), ..self }
+    pub fn unsplit(mut self) -> Self {
+        self.optional.retain(|&(setting, _)| setting == Setting::Fold);
+        self
+    }
+
+    /// The values above 1 that may be proposed for a setting.
+    fn proposable(&self, setting: Setting) -> &[i64] {
+        self.optional.iter().find(|(known, _)| *known == setting).map_or(&[], |(_, values)| values)
     }
 
     /// Whether a config, perhaps tuned for other sizes, is in this space.
     pub fn contains(&self, config: &ConfigValues) -> bool {
-        let mut values = config.to_list(&self.settings);
-        if self.allows_splits(&config.tunables, config.settings.splits as i64) {
-            values.pop();
-        }
-        values.iter().zip(&self.domains).all(|(value, domain)| domain.contains(value))
-            && self.violated(&values, 0).is_none()
+        let values = config.to_list(&self.settings);
+        let is_spread = self.is_spread(config);
+        let is_allowed = |(index, value): (usize, &i64)| {
+            let setting = index.checked_sub(self.wide.len()).map(|place| self.settings[place]);
+            self.domains[index].contains(value)
+                || match setting {
+                    None => is_spread && self.wide[index].contains(value),
+                    Some(Setting::Splits) if self.trace.has_dot() && config.settings.wave == 1 => {
+                        self.allows_splits(&config.tunables, *value)
+                    }
+                    Some(setting) => self.proposable(setting).contains(value),
+                }
+        };
+        values.iter().enumerate().all(is_allowed)
+            && match is_spread {
+                true => self.contains_spread(config),
+                false => self.violated(&values, 0).is_none(),
+            }
     }
 
     /// Split-K is for launches of a few waves, and so its partial sums stay small.
     fn allows_splits(&self, tunables: &[i64], splits: i64) -> bool {
         let mut with_dots = self.trace.applies.iter().filter(|apply| apply.function.has_dot());
-        self.splits.contains(&splits)
+        self.proposable(Setting::Splits).contains(&splits)
             && with_dots.all(|apply| {
                 let programs = apply
                     .grid

@@ -6,12 +6,12 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashSet;
 
-use super::{Constants, Machine, Sample, Space, cost, dot_cost, search};
+use super::{Bound, Constants, Machine, Sample, Space, cost, dot_cost, search};
 use crate::config::{ConfigValues, LaunchSettings};
 use crate::gpu::plan::{Outline, Schedule};
 use crate::ir::{IndexWidth, Program};
 use crate::passes::legalise_dots;
-use crate::{Arch, Hash, Result, Target, compile, error};
+use crate::{Arch, Error, Hash, Result, Target, compile, error};
 
 /// Configs whose largest tile is smaller than this are tried only if there are no others.
 const MIN_TILE: i64 = 16;
@@ -19,14 +19,28 @@ const MIN_TILE: i64 = 16;
 /// A GEMM has thousands of configs. Those expected to take this many times the best are left out.
 const HOPELESS: f64 = 3.0;
 
-/// Split-K ranks first only if it is expected to be this many times faster: the model is not fitted to it.
+/// A split program ranks first only if it is expected to be this many times faster: the model is not fitted to it.
 const SPLIT_MARGIN: f64 = 1.25;
+
+/// A program is not spread if it is expected to take at most this many times its bytes at the peak bandwidth, plus
+/// this many microseconds.
+const NEAR_BOUND: f64 = 1.3;
+const LAUNCH: f64 = 2.5;
 
 /// A config, and the cost model's guess at its time in microseconds.
 pub struct Ranked {
     pub config: ConfigValues,
     pub cost: f64,
     fills_vectors: bool,
+}
+
+#[derive(Default)]
+struct Ranking {
+    ranked: Vec<Ranked>,
+    /// The programs that have been ranked.
+    seen: FxHashSet<Hash>,
+    /// Why the last config that did not fit was refused.
+    refusal: Option<Error>,
 }
 
 impl Space<'_> {
@@ -38,22 +52,20 @@ impl Space<'_> {
 
     /// The same, with the trip counts that a sample of the launch's inputs gives.
     pub fn ranked_on(&self, sample: &Sample) -> Result<Vec<Ranked>> {
-        let mut ranked = Vec::new();
-        let mut seen = FxHashSet::default();
-        let mut refusal = None;
-        for alike in self
-            .candidates(sample)?
-            .chunk_by(|a, b| a.tunables == b.tunables && a.settings.splits == b.settings.splits)
-        {
-            let programs = compile::programs(self.trace, &self.binding.facts, &alike[0]);
-            if seen.insert(Hash::of(&programs.iter().map(ToString::to_string).collect::<Vec<_>>()))
-            {
-                for outcome in self.rank_alike(&programs, alike, sample) {
-                    outcome
-                        .map_or_else(|error| refusal = Some(error), |config| ranked.push(config));
-                }
+        let mut ranking = Ranking::default();
+        let mut is_pinned_spread = false;
+        match self.candidates(sample) {
+            Ok(configs) => {
+                is_pinned_spread = self.is_spread(&configs[0]);
+                self.rank_all(&configs, sample, &mut ranking);
+                self.rank_all(&self.folded_configs(&configs), sample, &mut ranking);
             }
+            Err(error) => ranking.refusal = Some(error),
         }
+        if !self.trace.has_dot() && (is_pinned_spread || self.may_gain_by_spreading(&ranking)) {
+            self.rank_all(&self.spread_configs(ranking.ranked.is_empty()), sample, &mut ranking);
+        }
+        let Ranking { mut ranked, refusal, .. } = ranking;
         if ranked.is_empty() {
             return Err(refusal.unwrap_or_else(|| {
                 error!(Config, "a tile whose size is a difference of large sizes is too large")
@@ -70,6 +82,44 @@ impl Space<'_> {
             ranked.iter().position(|config| config.fills_vectors && config.cost <= 1.3 * best);
         ranked[..=wide.unwrap_or(0)].rotate_right(1);
         Ok(ranked)
+    }
+
+    /// Adds configs, among which those with the same programs are side by side.
+    fn rank_all(&self, configs: &[ConfigValues], sample: &Sample, ranking: &mut Ranking) {
+        for alike in configs.chunk_by(|a, b| {
+            a.tunables == b.tunables && a.settings.restructuring() == b.settings.restructuring()
+        }) {
+            let programs = compile::programs(self.trace, &self.binding.facts, &alike[0]);
+            let mut alike = alike.to_vec();
+            alike.retain(|config| !self.is_spread(config) || self.holds_parts(&programs, config));
+            let text: Vec<_> = programs.iter().map(ToString::to_string).collect();
+            if !alike.is_empty() && ranking.seen.insert(Hash::of(&text)) {
+                for outcome in self.rank_alike(&programs, &alike, sample) {
+                    match outcome {
+                        Ok(ranked) => ranking.ranked.push(ranked),
+                        Err(error) => ranking.refusal = Some(error),
+                    }
+                }
+            }
+        }
+    }
+
+    /// Whether no config fits, or the kernel reduces on a GPU and its best config is far from what the launch's bytes allow.
+    fn may_gain_by_spreading(&self, ranking: &Ranking) -> bool {
+        let Some(best) = ranking.ranked.iter().min_by(|a, b| a.cost.total_cmp(&b.cost)) else {
+            return true;
+        };
+        let arguments = self.binding.facts.reduce(&self.binding.values);
+        let mut statements =
+            self.trace.applies.iter().flat_map(|apply| apply.function.statements());
+        let reduces = statements.any(|statement| statement.op.across().is_some());
+        let micros = |program: &Program| {
+            NEAR_BOUND * 1e6 * Bound::of(program, &arguments, &self.machine).memory_time + LAUNCH
+        };
+        reduces && self.machine.target != Target::Cpu && {
+            let programs = compile::programs(self.trace, &self.binding.facts, &best.config);
+            best.cost > programs.iter().map(micros).sum()
+        }
     }
 
     /// The configs that are worth specialising, in order.
@@ -106,7 +156,7 @@ impl Space<'_> {
         }
         let mut dot_models = Vec::new();
         let mut other_models = Vec::new();
-        for (program, width) in legalised {
+        for (place, (program, width)) in legalised.into_iter().enumerate() {
             match self.gpu_with_dots(&program) {
                 Some(arch) => {
                     let schedule = Rc::new(Schedule::new(program.into_owned(), arch, width));
@@ -118,7 +168,7 @@ impl Space<'_> {
                         sample,
                     ));
                 }
-                None => other_models.push(cost::Model::of(&program, &arguments, sample)),
+                None => other_models.push((place, cost::Model::of(&program, &arguments, sample))),
             }
         }
         let mut seen = FxHashSet::default();
@@ -130,9 +180,18 @@ impl Space<'_> {
                 .then_some(())?;
             let with_dots =
                 dot_models.iter().zip(&outlines).map(|(model, outline)| model.time(outline));
-            let others = other_models.iter().map(|model| Ok(model.time(machine, warps)));
-            let fills_vectors = other_models.iter().all(|model| model.fills_vectors(warps));
-            let margin = if programs.len() > self.trace.applies.len() { SPLIT_MARGIN } else { 1.0 };
+            let own = if programs.len() > 1 {
+                compile::warps_of_each(programs, warps)
+            } else {
+                vec![warps]
+            };
+            let others =
+                other_models.iter().map(|(place, model)| Ok(model.time(machine, own[*place])));
+            let fills_vectors =
+                other_models.iter().all(|(place, model)| model.fills_vectors(own[*place]));
+            // A split of the last wave alone has few partial sums to be wrong about.
+            let is_split = programs.len() > self.trace.applies.len() && config.settings.wave == 1;
+            let margin = if is_split { SPLIT_MARGIN } else { 1.0 };
             let cost = with_dots.chain(others).sum::<Result<f64>>().map(|cost| cost * margin);
             Some(cost.map(|cost| Ranked { config: config.clone(), cost, fills_vectors }))
         };
@@ -236,8 +295,8 @@ pub fn siblings(ranked: &[Ranked], config: &ConfigValues) -> Vec<ConfigValues> {
         .collect()
 }
 
-/// A split product is bound by its loads, so its warps matter too little to take places in the first race.
-fn family(config: &ConfigValues) -> (&[i64], usize, Option<usize>) {
+/// A split program is bound by its loads, so its warps matter too little to take places in the first race.
+fn family(config: &ConfigValues) -> (&[i64], [usize; 4], Option<usize>) {
     let LaunchSettings { warps, splits, .. } = config.settings;
-    (&config.tunables, splits, (splits == 1).then_some(warps))
+    (&config.tunables, config.settings.restructuring(), (splits == 1).then_some(warps))
 }

@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 
 use super::Space;
-use crate::config::{self, ConfigValues, Setting};
+use crate::config::{self, ConfigValues};
 use crate::{Result, error};
 
 /// A space with more choices of block sizes than this, before any cut, is sampled and not listed.
@@ -61,12 +61,16 @@ impl Space<'_> {
         let mut search = Search::new(self);
         search.descend(&mut Vec::new(), None);
         let texts = self.inequalities.iter().map(|inequality| inequality.text.clone());
+        let is_optional = |index: usize| {
+            let place = index.checked_sub(self.trace.tunables.len());
+            place.is_some_and(|place| self.settings[place].is_optional())
+        };
         Census {
-            domains: config::names(self.trace, &self.settings)
-                .into_iter()
-                .map(str::to_owned)
+            domains: (config::names(self.trace, &self.settings).into_iter().map(str::to_owned))
                 .zip(self.domains.clone())
-                .filter(|(name, values)| name != Setting::Splits.name() || values != &[1])
+                .enumerate()
+                .filter(|(index, (_, values))| !is_optional(*index) || values != &[1])
+                .map(|(_, domain)| domain)
                 .collect(),
             cuts: texts.zip(search.cuts).collect(),
             left: search.configs.len(),

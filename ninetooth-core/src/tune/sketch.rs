@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::runs::Runs;
 use super::{Sample, Space};
 use crate::Target;
-use crate::config::{ConfigValues, LaunchSettings};
+use crate::config::{ConfigValues, LaunchSettings, Setting};
 use crate::ir::Op;
 use crate::symbolic::{Expr, Var};
 use crate::target::Feature;
@@ -19,6 +19,9 @@ const KEPT: usize = 80;
 const KEPT_SPLIT: usize = 32;
 const KEPT_OF_EACH_SIZE: usize = 4;
 
+/// A split of the last wave goes on only if it may take this share of the best time without one, or less.
+const LAST_WAVE_GAIN: f64 = 0.97;
+
 /// Cycles.
 const PROGRAM_START: f64 = 200.0;
 const SECOND_LAUNCH: f64 = 3000.0;
@@ -30,6 +33,8 @@ const STORED_BYTES: f64 = 24.0;
 /// One `apply`, for a choice of block sizes.
 struct Sketch {
     programs: f64,
+    /// The extent of the grid's first axis.
+    rows: f64,
     /// Of the `dot`s of one program.
     cycles: f64,
     accumulator_bytes: f64,
@@ -47,11 +52,37 @@ impl Sketch {
     }
 }
 
+/// The splits of a choice of block sizes, and its `wave`.
+type Splitting = [usize; 2];
+
 impl Space<'_> {
+    /// The cycles of a launch of one `apply` whose last wave alone is split, if that leaves a wave to split.
+    fn with_last_wave_split(&self, sketch: &Sketch) -> Option<(f64, Splitting)> {
+        let processors = self.machine.processors;
+        self.proposable(Setting::Wave).contains(&(processors as i64)).then_some(())?;
+        let in_row = sketch.programs / sketch.rows;
+        let in_waves = (sketch.programs / processors as f64).floor() * processors as f64;
+        let whole = (in_waves / in_row).floor() * in_row;
+        let [first, last] =
+            [whole, sketch.programs - whole].map(|programs| Sketch { programs, ..*sketch });
+        (first.programs > 0.0 && last.programs > 0.0).then_some(())?;
+        let allowed = self.proposable(Setting::Splits).iter();
+        let choices = allowed
+            .filter(|&&splits| last.programs * splits as f64 <= processors as f64)
+            .map(|&splits| {
+                let cycles = first.launch_cycles(1, processors)
+                    + SECOND_LAUNCH
+                    + last.launch_cycles(splits, processors);
+                (cycles, [splits as usize, processors])
+            });
+        choices.min_by(|a, b| a.0.total_cmp(&b.0))
+    }
+
     /// Keeps the configs, which are in order, whose block sizes waste the least. After them come those that
     /// split-K might make faster than any of these.
     pub(super) fn keep_promising(&self, configs: &mut Vec<ConfigValues>, sample: &Sample) {
         let mut whole = Vec::new();
+        let mut last_waves = Vec::new();
         let mut split: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for alike in configs.chunk_by(|a, b| a.tunables == b.tunables) {
             let ConfigValues { tunables, settings } = &alike[0];
@@ -65,11 +96,18 @@ impl Space<'_> {
                 let cycles = sketches
                     .iter()
                     .map(|sketch| sketch.launch_cycles(splits, self.machine.processors));
-                (cycles.sum::<f64>(), splits, alike)
+                (cycles.sum::<f64>(), [splits as usize, settings.wave], alike)
             };
             whole.push(choice(settings.splits as i64));
-            let allowed =
-                self.splits.iter().take_while(|&&splits| self.allows_splits(tunables, splits));
+            if let [sketch] = &sketches[..]
+                && let Some((cycles, splitting)) = self.with_last_wave_split(sketch)
+            {
+                last_waves.push((cycles, splitting, alike));
+            }
+            let allowed = self
+                .proposable(Setting::Splits)
+                .iter()
+                .take_while(|&&splits| self.allows_splits(tunables, splits));
             let grids: Vec<_> = sketches
                 .iter()
                 .map(|sketch| [sketch.programs as u64, sketch.accumulator_bytes as u64])
@@ -83,12 +121,14 @@ impl Space<'_> {
         // A few of each size of accumulator, since the cost of its partial sums is the least certain.
         let split = split.into_values().flat_map(|alike| best(alike, KEPT_OF_EACH_SIZE));
         let split = split.filter(|(cycles, ..)| *cycles < whole[0].0).collect();
+        last_waves.retain(|(cycles, ..)| *cycles < LAST_WAVE_GAIN * whole[0].0);
         whole.sort_by_key(|(_, _, alike)| &alike[0].tunables);
         let mut kept = Vec::new();
-        for (_, splits, alike) in whole.into_iter().chain(best(split, KEPT_SPLIT)) {
+        let split = best(split, KEPT_SPLIT).into_iter().chain(best(last_waves, KEPT_OF_EACH_SIZE));
+        for (_, [splits, wave], alike) in whole.into_iter().chain(split) {
             kept.extend(alike.iter().map(|config| ConfigValues {
                 tunables: config.tunables.clone(),
-                settings: LaunchSettings { splits: splits as usize, ..config.settings },
+                settings: LaunchSettings { splits, wave, ..config.settings },
             }));
         }
         *configs = kept;
@@ -105,6 +145,7 @@ impl Space<'_> {
             matches!(self.machine.target, Target::Gpu(arch) if arch.has(Feature::MmaSync));
         let mut sketch = Sketch {
             programs: apply.grid.iter().map(value).product(),
+            rows: apply.grid.first().map_or(1.0, value),
             cycles: 0.0,
             accumulator_bytes: 0.0,
         };

@@ -5,8 +5,10 @@
 
 use std::cell::Cell;
 
+use bytemuck::Pod;
 use ninetooth_core::Result;
 
+use super::instructions::vectorised;
 use super::memory::{self, Bytes};
 use super::transfer::{Dim, Side, merged, transfer};
 use super::view::{Form, LANES, Slot, View};
@@ -27,6 +29,14 @@ pub struct Tensor<'a> {
 pub enum Source<'a> {
     Tensor(Tensor<'a>),
     Tile(Bytes<'a>),
+}
+
+/// The elements of a store or an atomic that its guards and its mask let through.
+#[derive(Clone, Copy)]
+pub struct Written<'p, 'a> {
+    pub walk: &'p Walk,
+    pub context: &'p Context<'a>,
+    pub mask: Option<Bytes<'a>>,
 }
 
 /// The slopes of a piece that is a whole tile: from row to row, and along a row.
@@ -58,6 +68,77 @@ impl Tensor<'_> {
         let dims = piece.dims.map(|dim| Dim { to: dim.from, from: dim.to, ..dim });
         transfer(self.size, Side(self.bytes, piece.start), Side(tile, piece.first), dims)
     }
+}
+
+impl Written<'_, '_> {
+    /// Visits the index and the position of each.
+    #[inline]
+    pub fn for_each(self, mut visit: impl FnMut(i64, i64) -> Result<()>) -> Result<()> {
+        self.walk.for_each_element(self.context, |index, position| {
+            let is_chosen = self.mask.is_none_or(|mask| mask[index as usize].get() != 0);
+            position.filter(|_| is_chosen).map_or(Ok(()), |position| visit(index, position))
+        })
+    }
+}
+
+/// Calls a function with the unsigned type that has so many bytes as its first generic argument.
+macro_rules! by_size {
+    ($size:expr, $function:ident($($argument:expr),*)) => {
+        match $size {
+            8 => $function::<u64>($($argument),*),
+            4 => $function::<u32>($($argument),*),
+            2 => $function::<u16>($($argument),*),
+            _ => $function::<u8>($($argument),*),
+        }
+    };
+}
+
+/// Stores a packed tile whose elements are masked, or have indices of their own.
+pub fn scatter(written: Written<'_, '_>, tensor: Tensor<'_>, tile: Bytes<'_>) -> Result<()> {
+    fn typed_scatter<T: Pod>(written: Written<'_, '_>, memory: [Bytes<'_>; 2]) -> Result<()> {
+        let [tensor, tile] = memory.map(memory::typed::<T>);
+        let store =
+            |index, position| Ok(element(tensor, position)?.set(element(tile, index)?.get()));
+        let Some(indexed) = written.walk.indexed().filter(|_| written.mask.is_none()) else {
+            return written.for_each(store);
+        };
+        indexed.for_each_line(written.context, |line| match line.as_run() {
+            Some(None) => Ok(()),
+            Some(Some(start)) => copy_run(tensor, start, tile, line.first, line.count),
+            None => line.for_each(|index, at| at.map_or(Ok(()), |at| store(index, at))),
+        })
+    }
+    match tensor.is_bool {
+        true => {
+            written.for_each(|index, position| tensor.set(position, memory::get(tile, 1, index)?))
+        }
+        false => by_size!(tensor.size, typed_scatter(written, [tensor.bytes, tile])),
+    }
+}
+
+#[inline(always)]
+pub fn element<T>(elements: &[Cell<T>], index: i64) -> Result<&Cell<T>> {
+    elements.get(index as usize).ok_or_else(|| memory::outside(elements.len(), index, index))
+}
+
+#[inline(always)]
+fn run<T>(elements: &[Cell<T>], first: i64, count: usize) -> Result<&[Cell<T>]> {
+    let run = elements.get(first as usize..).and_then(|rest| rest.get(..count));
+    run.ok_or_else(|| {
+        memory::outside(elements.len(), first, first.saturating_add(count as i64 - 1))
+    })
+}
+
+#[inline(always)]
+fn copy_run<T: Pod>(
+    to: &[Cell<T>],
+    to_first: i64,
+    from: &[Cell<T>],
+    from_first: i64,
+    count: usize,
+) -> Result<()> {
+    memory::copy_cells(run(to, to_first, count)?, run(from, from_first, count)?);
+    Ok(())
 }
 
 fn normalise(booleans: Bytes<'_>) {
@@ -107,23 +188,25 @@ pub fn gather_to(
     if !walk.is_pointwise() {
         return walk.for_each_piece(context, &mut |piece| read(piece, tile, size, source));
     }
-    match size {
-        8 => gather_elements::<8>(context, tile, source, walk),
-        4 => gather_elements::<4>(context, tile, source, walk),
-        2 => gather_elements::<2>(context, tile, source, walk),
-        _ => gather_elements::<1>(context, tile, source, walk),
-    }
+    by_size!(size, gather_elements(context, [tile, source], walk))
 }
 
-fn gather_elements<const SIZE: usize>(
+fn gather_elements<T: Pod>(
     context: &Context<'_>,
-    tile: Bytes<'_>,
-    source: Bytes<'_>,
+    memory: [Bytes<'_>; 2],
     walk: &Walk,
 ) -> Result<()> {
-    walk.for_each_element(context, |index, position| {
-        let bits = position.map_or(Ok(0), |position| memory::get(source, SIZE, position))?;
-        memory::set(tile, SIZE, index, bits)
+    let [tile, source] = memory.map(memory::typed::<T>);
+    let load = |index, position: Option<i64>| {
+        let value = position.map_or(Ok(T::zeroed()), |at| element(source, at).map(Cell::get))?;
+        element(tile, index).map(|element| element.set(value))
+    };
+    let Some(indexed) = walk.indexed() else { return walk.for_each_element(context, load) };
+    indexed.for_each_line(context, |line| match line.as_run() {
+        Some(Some(start)) => copy_run(tile, line.first, source, start, line.count),
+        Some(None) => run(tile, line.first, line.count)
+            .map(|run| run.iter().for_each(|it| it.set(T::zeroed()))),
+        None => line.for_each(load),
     })
 }
 
@@ -134,7 +217,25 @@ pub fn positions(context: &Context<'_>, out: &Slot, walk: &Walk) -> Result<()> {
     match walk.is_pointwise() {
         true => walk.for_each_element(context, |index, position| set(index, position.unwrap_or(0))),
         false => walk.for_each_piece(context, &mut |piece| {
-            without_repeats(context, out, piece).for_each_element(set)
+            let piece = without_repeats(context, out, piece);
+            let Dim { count, to, from } = piece.dims[0];
+            if to != 1 {
+                return piece.for_each_element(set);
+            }
+            piece.for_each_line(|first, start| {
+                let line = run(memory::typed::<i64>(buffer), first, count)?;
+                vectorised(
+                    #[inline(always)]
+                    || {
+                        let mut position = start;
+                        for element in line {
+                            element.set(position);
+                            position = position.wrapping_add(from);
+                        }
+                    },
+                );
+                Ok(())
+            })
         }),
     }
 }
@@ -213,6 +314,10 @@ fn without_repeats(context: &Context<'_>, out: &Slot, piece: &Piece) -> Piece {
 /// `None` unless the piece is the whole tile, and is affine in the tile's rows and columns.
 #[inline]
 fn slopes(slot: &Slot, piece: &Piece) -> Option<Slopes> {
+    if piece.dims[0].count == slot.elements {
+        let along = piece.dims[0].from;
+        return Some(Slopes { down: along.wrapping_mul(slot.columns() as i64), along });
+    }
     if piece.elements() != slot.elements {
         return None;
     }

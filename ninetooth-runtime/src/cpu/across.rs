@@ -2,6 +2,7 @@
 
 use ninetooth_core::Result;
 
+use super::lines::LineLoop;
 use super::loops::Loop;
 use super::memory::Bytes;
 use super::transfer::{Dim, Side, transfer};
@@ -10,6 +11,8 @@ use super::view::{LANES, Shape, Slot, View};
 /// Works along the middle axis of a tile that is `[outer, length, inner]` in memory.
 pub struct Across {
     pub combine: Loop,
+    /// For lines that are contiguous, and long or few enough to take one at a time.
+    pub by_line: Option<LineLoop>,
     pub outer: usize,
     pub length: usize,
     pub inner: usize,
@@ -57,6 +60,15 @@ impl Across {
         let mut lines = input.bytes;
         let mut outer_stride = slot.distance(&input, length * self.inner);
         let stride = slot.distance(&input, self.inner);
+        if let Some(reduce_line) = self.by_line {
+            for line in 0..self.outer {
+                reduce_line(
+                    &out[line * size..],
+                    &lines[line * outer_stride * size..][..length * size],
+                );
+            }
+            return Ok(());
+        }
         let mut spare = spare;
         if self.narrows() {
             let chunks = length / LANES;
@@ -125,6 +137,11 @@ impl Across {
         spare: Bytes<'a>,
     ) -> Result<()> {
         let block = self.length * self.inner;
+        if let Some(scan_line) = self.by_line {
+            let lines = out.chunks(block * size).zip(input.chunks(block * size));
+            lines.take(self.outer).for_each(|(out, line)| scan_line(out, line));
+            return Ok(());
+        }
         let passes = self.length.next_power_of_two().ilog2();
         for pass in 0..passes {
             let target = if (passes - pass) % 2 == 1 { out } else { spare };

@@ -4,7 +4,7 @@
 //! be in an operand's memory.
 
 use bytemuck::Pod;
-use ninetooth_core::element::arithmetic::{Executor, Lane, dispatch};
+use ninetooth_core::element::arithmetic::{Executor, Lane, dispatch, dispatch_narrow};
 use ninetooth_core::element::{DType, Operator};
 
 use super::instructions::vectorised;
@@ -20,7 +20,7 @@ pub fn for_operator(operator: Operator, dtype: DType) -> Option<Loop> {
     if let Some(conversion) = f16c::for_operator(operator, dtype) {
         return Some(conversion);
     }
-    dispatch(operator, dtype, Loops)
+    dispatch_narrow(operator, dtype, Loops).or_else(|| dispatch(operator, dtype, Loops))
 }
 
 /// A view whose chunks of `T` have been checked to lie within its slice.
@@ -44,7 +44,7 @@ impl Cursor {
     }
 
     #[inline(always)]
-    fn at<T>(self, row: usize, chunk: usize) -> *mut [T; LANES] {
+    fn at<T, const N: usize>(self, row: usize, chunk: usize) -> *mut [T; N] {
         self.first.wrapping_add(row * self.pitch + chunk * self.step).cast()
     }
 }
@@ -72,6 +72,7 @@ fn cursors(
 }
 
 /// Applies `f` to each chunk. An operand that is not used has the type `()`.
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn map_chunks<A: Pod, B: Pod, C: Pod, R: Pod>(
     out: &View<'_>,
@@ -80,19 +81,69 @@ fn map_chunks<A: Pod, B: Pod, C: Pod, R: Pod>(
     f: impl Fn([A; LANES], [B; LANES], [C; LANES]) -> [R; LANES],
 ) {
     let sizes = [size_of::<R>(), size_of::<A>(), size_of::<B>(), size_of::<C>()];
-    let ([out, a, b, c], shape) = cursors(out, operands, sizes, shape);
+    let (cursors, shape) = cursors(out, operands, sizes, shape);
+    // SAFETY: the cursors were checked for this shape and these types.
+    unsafe { run_chunks(cursors, shape, f) }
+}
+
+/// Applies `f` to `N` elements at a time.
+///
+/// # Safety
+/// The cursors were checked for the shape and the types. If `N` is several chunks, those are side by side, and a
+/// row has a multiple of that many.
+#[inline(always)]
+unsafe fn run_chunks<A: Pod, B: Pod, C: Pod, R: Pod, const N: usize>(
+    [out, a, b, c]: [Cursor; 4],
+    shape: Shape,
+    f: impl Fn([A; N], [B; N], [C; N]) -> [R; N],
+) {
     for row in 0..shape.rows {
-        for chunk in 0..shape.chunks {
-            // SAFETY: the cursors were checked for this shape and these types, of which any bytes
-            // are a value, and their bytes are cells.
+        for chunk in (0..shape.chunks / (N / LANES)).map(|group| group * (N / LANES)) {
+            // SAFETY: as the caller promises. Any bytes are a value of these types, and the bytes are cells.
             unsafe {
                 let result = f(
-                    a.at::<A>(row, chunk).read_unaligned(),
-                    b.at::<B>(row, chunk).read_unaligned(),
-                    c.at::<C>(row, chunk).read_unaligned(),
+                    a.at::<A, N>(row, chunk).read_unaligned(),
+                    b.at::<B, N>(row, chunk).read_unaligned(),
+                    c.at::<C, N>(row, chunk).read_unaligned(),
                 );
-                out.at::<R>(row, chunk).write_unaligned(result);
+                out.at::<R, N>(row, chunk).write_unaligned(result);
             }
+        }
+    }
+}
+
+/// Applies `f` to each element. A chunk of bytes fills only a quarter of a vector, so those go four at a time.
+#[inline(always)]
+fn map_elements<A: Pod, B: Pod, C: Pod, R: Pod>(
+    out: &View<'_>,
+    operands: &[View<'_>; 3],
+    shape: Shape,
+    f: impl Fn(A, B, C) -> R + Copy,
+) {
+    #[inline(always)]
+    fn lanewise<A: Pod, B: Pod, C: Pod, R: Pod, const N: usize>(
+        f: impl Fn(A, B, C) -> R,
+    ) -> impl Fn([A; N], [B; N], [C; N]) -> [R; N] {
+        #[inline(always)]
+        move |a, b, c| {
+            let mut result = [R::zeroed(); N];
+            for lane in 0..N {
+                result[lane] = f(a[lane], b[lane], c[lane]);
+            }
+            result
+        }
+    }
+    let sizes = [size_of::<R>(), size_of::<A>(), size_of::<B>(), size_of::<C>()];
+    let (cursors, shape) = cursors(out, operands, sizes, shape);
+    let are_bytes =
+        const { size_of::<R>() | size_of::<A>() | size_of::<B>() | size_of::<C>() == 1 };
+    let is_dense = || cursors.iter().zip(sizes).all(|(cursor, size)| cursor.step == size * LANES);
+    // SAFETY: the cursors were checked for this shape and these types, and the test is what four chunks need.
+    unsafe {
+        if are_bytes && shape.chunks.is_multiple_of(4) && is_dense() {
+            run_chunks::<_, _, _, _, { 4 * LANES }>(cursors, shape, lanewise(f))
+        } else {
+            run_chunks::<_, _, _, _, LANES>(cursors, shape, lanewise(f))
         }
     }
 }
@@ -127,21 +178,7 @@ fn element_wise<A: Pod, B: Pod, C: Pod, R: Pod>(
         }
         vectorised(
             #[inline(always)]
-            || {
-                map_chunks(
-                    out,
-                    operands,
-                    shape,
-                    #[inline(always)]
-                    |a: [A; LANES], b: [B; LANES], c: [C; LANES]| {
-                        let mut result = [R::zeroed(); LANES];
-                        for lane in 0..LANES {
-                            result[lane] = f(a[lane], b[lane], c[lane]);
-                        }
-                        result
-                    },
-                )
-            },
+            || map_elements(out, operands, shape, f),
         );
     })
 }

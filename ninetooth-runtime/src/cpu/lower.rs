@@ -4,10 +4,12 @@ use ninetooth_core::element::{DType, Operator};
 use ninetooth_core::gpu::thread::{Class, Parameter, ParameterSource};
 use ninetooth_core::ir::{Access, Block, Op, Program, Statement, TileType, Value};
 use ninetooth_core::symbolic::{Expr, Var};
-use ninetooth_core::{Result, error, limits};
+use ninetooth_core::{Result, ensure, error, limits};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::across::Across;
+use super::atomics::Atomic;
+use super::lines;
 use super::loops::{self, Loop};
 use super::memory::LINE;
 use super::placement::Placement;
@@ -15,6 +17,13 @@ use super::product::{PANEL_BYTES, Product};
 use super::routine::{GridAxis, Map, Move, Operand, Place, Routine, Step, TensorUse};
 use super::view::{Form, LANES, Shape, Slot};
 use super::walk::{Axis, Formula, Named, Walk};
+
+/// About how many element operations it takes to sort one element.
+const SORT_WORK: usize = 200;
+
+/// Lines of at least this many elements are reduced one at a time, and so are up to this few shorter ones.
+const LONG_LINE: usize = 64;
+const FEW_LINES: usize = 4;
 
 /// The routine, and where each of its words comes from.
 pub fn lower(program: &Program) -> Result<(Routine, Vec<Parameter>)> {
@@ -168,6 +177,20 @@ impl Lowering<'_> {
                 }
                 return Ok(());
             }
+            Op::Sort { axis, inputs } => {
+                let is_known =
+                    inputs.len() <= 2 && inputs.iter().all(|&it| self.dtype(it) == DType::U64);
+                ensure!(is_known, Internal, "a sort takes one or two words");
+                let slots =
+                    |values: &[Value]| values.iter().map(|value| self.homes[value]).collect();
+                let step = Step::Sort(
+                    slots(results),
+                    slots(inputs),
+                    self.placement.axes(inputs[0])[*axis],
+                );
+                self.count_work(SORT_WORK * elements);
+                step
+            }
             Op::For { counter, start, end, initial, body } => Step::For {
                 counter: self.routine.scalars.add(Formula::Variable(Var::Counter(*counter))),
                 bounds: Box::new([
@@ -203,6 +226,9 @@ impl Lowering<'_> {
             Op::Test(expr) => {
                 Step::Test(out, self.walk(axes, &0.into(), std::slice::from_ref(expr), false)?)
             }
+            Op::Map(operator, values) if operator.keeps_bits(self.dtype(values[0])) => {
+                self.moved(out, self.operand(values[0]), result)?
+            }
             Op::Map(operator, values) => {
                 let operands =
                     [0, 1, 2].map(|index| self.operand(*values.get(index).unwrap_or(&values[0])));
@@ -215,9 +241,11 @@ impl Lowering<'_> {
             Op::Load(access) => Step::Load(out, self.place(result, access, false)?),
             Op::Atomic(op, access, operands) => {
                 let operands = operands.iter().map(|value| self.homes[value]).collect();
-                Step::Atomic(out, *op, operands, self.place(result, access, true)?)
+                let is_read = self.use_counts[result.0] > 0;
+                let atomic = Atomic { op: *op, dtype: self.dtype(result), operands, is_read };
+                Step::Atomic(out, atomic, self.place(result, access, true)?)
             }
-            _ => return Err(error!(Internal, "legalising leaves no sort")),
+            _ => return Err(error!(Internal, "{op:?} has steps of its own")),
         })
     }
 
@@ -234,8 +262,8 @@ impl Lowering<'_> {
         let is_bool = self.dtype(value) == DType::Bool;
         let can_write_in_place = |step: &mut Step| match step {
             Step::Map(out, Map { operator, .. }) if out.index == slot.index => {
-                !is_bool
-                    || matches!(operator, Operator::Less | Operator::LessEqual | Operator::Equal)
+                use Operator::*;
+                !is_bool || matches!(operator, Less | LessEqual | Equal | Not)
             }
             Step::Load(out, load) => {
                 out.index == slot.index && tensors[load.tensor].may_be_borrowed
@@ -275,9 +303,16 @@ impl Lowering<'_> {
         let source = self.homes[&input];
         let out = self.homes[&result];
         let Axis { extent, stride } = self.placement.axes(input)[axis];
+        let dtype = self.dtype(input);
+        let outer = source.elements / (extent * stride);
+        let by_line = match op {
+            Op::Scan { .. } => lines::scan(operator, dtype),
+            _ => lines::reduction(operator, dtype).filter(|_| extent.is_multiple_of(LANES)),
+        };
         let across = Across {
-            combine: vector_loop(operator, self.dtype(input))?,
-            outer: source.elements / (extent * stride),
+            combine: vector_loop(operator, dtype)?,
+            by_line: by_line.filter(|_| stride == 1 && (extent >= LONG_LINE || outer <= FEW_LINES)),
+            outer,
             length: extent,
             inner: stride,
         };

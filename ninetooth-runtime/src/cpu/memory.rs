@@ -4,6 +4,7 @@ use std::alloc::{self, Layout};
 use std::cell::Cell;
 use std::ptr;
 
+use bytemuck::Pod;
 use ninetooth_core::{Error, Result, error};
 
 /// Tensors and buffers start on a cache line, since a vector that straddles two costs twice as much.
@@ -82,6 +83,23 @@ pub fn first_byte(bytes: Bytes<'_>) -> *mut u8 {
     bytes.as_ptr().cast_mut().cast()
 }
 
+/// The same memory as whole elements. Tensors and buffers are aligned to theirs.
+#[inline]
+pub fn typed<T: Pod>(bytes: Bytes<'_>) -> &[Cell<T>] {
+    // SAFETY: any bytes are a value of `T`, and cells have the layout of what they hold.
+    let (before, elements, _) = unsafe { bytes.align_to() };
+    assert!(before.is_empty() || bytes.len() < size_of::<T>(), "memory is aligned to its elements");
+    elements
+}
+
+/// Copies as many elements as both have.
+#[inline]
+pub fn copy_cells<T: Pod>(to: &[Cell<T>], from: &[Cell<T>]) {
+    let count = to.len().min(from.len());
+    // SAFETY: both have that many, and cells may be written.
+    unsafe { ptr::copy(from.as_ptr().cast::<T>(), to.as_ptr().cast_mut().cast(), count) }
+}
+
 /// The bits of one element of `size` bytes.
 #[inline]
 pub fn get(bytes: Bytes<'_>, size: usize, index: i64) -> Result<u64> {
@@ -103,7 +121,7 @@ pub fn read_words(bytes: Bytes<'_>, first: usize, words: &mut [i64]) -> Result<(
     let end = first + words.len();
     let source = bytes
         .get(8 * first..8 * end)
-        .ok_or_else(|| outside(bytes, 8, first as i64, end as i64 - 1))?;
+        .ok_or_else(|| outside(bytes.len() / 8, first as i64, end as i64 - 1))?;
     // SAFETY: both have that many bytes, and `words` is borrowed exclusively.
     unsafe {
         ptr::copy_nonoverlapping(first_byte(source), words.as_mut_ptr().cast(), source.len())
@@ -131,12 +149,11 @@ fn element(bytes: Bytes<'_>, size: usize, index: i64) -> Result<Bytes<'_>> {
     let start = usize::try_from(index).ok().and_then(|index| index.checked_mul(size));
     start
         .and_then(|start| bytes.get(start..)?.get(..size.max(1)))
-        .ok_or_else(|| outside(bytes, size, index, index))
+        .ok_or_else(|| outside(bytes.len() / size.max(1), index, index))
 }
 
 /// The error for an access that a guard should have prevented.
 #[cold]
-pub fn outside(bytes: Bytes<'_>, size: usize, first: i64, last: i64) -> Error {
-    let count = bytes.len() / size.max(1);
+pub fn outside(count: usize, first: i64, last: i64) -> Error {
     error!(Internal, "elements {first} to {last} are outside a tensor or tile of {count}")
 }

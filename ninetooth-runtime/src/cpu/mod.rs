@@ -5,8 +5,8 @@
 //! |---|---|
 //! | `placement`, `lower` | Decide how each tile lies in memory, and turn a program into a `routine` of steps |
 //! | `walk` | Cuts a tile into pieces over which an index map is affine |
-//! | `worker`, `access`, `frame` | Run the steps on one thread. A tile is a `view` of a buffer, or of a tensor |
-//! | `across`, `product` | Reductions and scans; `dot` |
+//! | `worker`, `access`, `atomics`, `frame` | Run the steps on one thread. A tile is a `view` of a buffer, or of a tensor |
+//! | `across`, `lines`, `product` | Reductions, scans and sorts; `dot` |
 //! | `loops`, `transfer`, `microkernel` | The inner loops, which check their slices and then use pointers |
 //! | `memory`, `instructions` | Allocation; the choice of vector instructions |
 //!
@@ -14,8 +14,10 @@
 
 mod access;
 mod across;
+mod atomics;
 mod frame;
 mod instructions;
+mod lines;
 mod loops;
 mod lower;
 mod memory;

@@ -154,6 +154,9 @@ impl Groups {
             }
             Op::Dot { operands: [.., accumulator], .. } => self.join(*accumulator, results[0]),
             Op::Scan { inputs, .. } => self.join_pairs(inputs, results),
+            Op::Sort { inputs, .. } => {
+                inputs.iter().chain(results).for_each(|&tile| self.join(tile, results[0]))
+            }
             Op::For { initial, body, .. } | Op::While { initial, body } => {
                 for carried in [initial, &body.parameters, &body.yields] {
                     self.join_pairs(carried, results);
@@ -187,7 +190,11 @@ fn loosest_forms(program: &Program) -> Vec<Form> {
             }
             // A scan reads past the end of its tile.
             Op::Scan { inputs, .. } => inputs.iter().for_each(|&input| limit(input, Form::Owned)),
-            Op::Remap(..) | Op::Store(..) | Op::Atomic(..) | Op::Reduce { .. } => {
+            Op::Remap(..)
+            | Op::Store(..)
+            | Op::Atomic(..)
+            | Op::Reduce { .. }
+            | Op::Sort { .. } => {
                 op.operands().into_iter().for_each(|value| limit(value, Form::Packed))
             }
             // A carried tile outlives the statement that made it, and has readers under two names.

@@ -1,13 +1,14 @@
 //! A program as steps on numbered slots, ready to be interpreted.
 
 use ninetooth_core::element::{DType, Operator};
-use ninetooth_core::ir::AtomicOp;
 
+use super::access::Written;
 use super::across::Across;
+use super::atomics::Atomic;
 use super::loops::Loop;
 use super::product::Product;
 use super::view::Slot;
-use super::walk::{Register, Scalars, Walk};
+use super::walk::{Axis, Context, Register, Scalars, Walk};
 
 /// Its words are the arguments, then the address and span of each tensor, then the scalars.
 #[derive(Default)]
@@ -50,11 +51,13 @@ pub enum Step {
     /// Each has its input and a spare buffer.
     Reduce(Slot, Slot, Across, usize),
     Scan(Slot, Slot, Across, usize),
+    /// The results and the inputs, along an axis.
+    Sort(Vec<Slot>, Vec<Slot>, Axis),
     Remap(Slot, Slot, Walk),
     Load(Slot, Place),
     /// It may hold the step that makes its tile, which then writes straight to the tensor if it can.
     Store(Slot, Place, Option<Box<Step>>),
-    Atomic(Slot, AtomicOp, Vec<Slot>, Place),
+    Atomic(Slot, Atomic, Place),
     For {
         counter: Register,
         bounds: Box<[Walk; 2]>,
@@ -88,4 +91,11 @@ pub struct Place {
     pub tensor: usize,
     pub walk: Walk,
     pub mask: Option<Slot>,
+}
+
+impl Place {
+    pub fn written<'p, 'a>(&'p self, context: &'p Context<'a>) -> Written<'p, 'a> {
+        let mask = self.mask.map(|mask| context.frame.view(mask.index).bytes);
+        Written { walk: &self.walk, context, mask }
+    }
 }

@@ -41,7 +41,8 @@ pub fn transfer(size: usize, to: Side<'_>, from: Side<'_>, dims: [Dim; DIMS]) ->
     if dims.iter().any(|dim| dim.count == 0) {
         return Ok(());
     }
-    let dims = merged(dims);
+    // Most tiles have one long axis.
+    let dims = if dims[1..].iter().all(|dim| dim.count == 1) { dims } else { merged(dims) };
     let to = to.checked(size, &dims, |dim| dim.to)?;
     let from = from.checked(size, &dims, |dim| dim.from)?;
     // SAFETY: both sides have just been checked to hold every element, and their bytes are cells.
@@ -99,7 +100,7 @@ impl Side<'_> {
         match lowest >= 0 && (highest as u64 + 1).saturating_mul(size as u64) <= bytes.len() as u64
         {
             true => Ok(first_byte(bytes).wrapping_add(first as usize * size)),
-            false => Err(outside(bytes, size, lowest, highest)),
+            false => Err(outside(bytes.len() / size, lowest, highest)),
         }
     }
 }
@@ -149,7 +150,14 @@ unsafe fn copy<T: Pod>(to: *mut T, from: *const T, mut dims: [Dim; DIMS]) {
             #[inline(always)]
             || lines!(1, 0),
         ),
-        (1, 2) => lines!(1, 2),
+        (1, 2) => vectorised(
+            #[inline(always)]
+            || lines!(1, 2),
+        ),
+        (1, 3) => vectorised(
+            #[inline(always)]
+            || lines!(1, 3),
+        ),
         _ => lines!(to_stride as isize, from_stride as isize),
     }
 }

@@ -3,17 +3,16 @@
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 
-use ninetooth_core::element::{DType, Operator, arithmetic};
-use ninetooth_core::ir::AtomicOp;
-use ninetooth_core::{Result, error};
+use ninetooth_core::Result;
+use ninetooth_core::element::{DType, Operator};
 use smallvec::SmallVec;
 
 use super::access::{self, Source, Tensor};
 use super::frame::{Arena, Frame};
-use super::memory;
 use super::routine::{Map, Move, Operand, Place, Routine, Step};
 use super::view::{Form, LANES, Shape, Slot, View};
-use super::walk::{Context, Piece, floor_div};
+use super::walk::{Axis, Context, Piece, floor_div};
+use super::{lines, memory};
 use crate::lock;
 
 pub struct Worker<'a> {
@@ -82,6 +81,16 @@ impl<'a> Worker<'a> {
                 let input = frame.view(input.index).bytes;
                 across.scan(frame.own(out).bytes, out.size, input, frame.buffer(*spare))?
             }
+            Step::Sort(results, inputs, Axis { extent, stride }) => {
+                let elements = inputs[0].elements;
+                let inputs: SmallVec<[_; 2]> =
+                    inputs.iter().map(|it| frame.view(it.index).bytes).collect();
+                let results: SmallVec<[_; 2]> =
+                    results.iter().map(|it| frame.own(it).bytes).collect();
+                let blocks = (0..elements).step_by(extent * stride);
+                let starts = blocks.flat_map(|block| block..block + stride);
+                lines::sort(&results, &inputs, starts, (*extent, *stride));
+            }
             Step::Remap(out, source, walk) => {
                 access::gather(context, out, Source::Tile(frame.view(source.index).bytes), walk)?
             }
@@ -90,7 +99,10 @@ impl<'a> Worker<'a> {
                 access::gather(context, out, Source::Tensor(tensor), &place.walk)?
             }
             Step::Store(value, place, producer) => self.store(value, place, producer.as_deref())?,
-            Step::Atomic(out, op, operands, place) => self.atomic(out, *op, operands, place)?,
+            Step::Atomic(out, atomic, place) => {
+                let (tensor, _exclusive) = self.tensor(place);
+                atomic.run(context, out, tensor, place.written(context))?
+            }
             Step::For { counter, bounds, body } => {
                 for index in bounds[0].scalar(context)?..bounds[1].scalar(context)? {
                     context.registers[*counter].set(index);
@@ -170,9 +182,7 @@ impl<'a> Worker<'a> {
         if place.mask.is_some() || place.walk.is_pointwise() {
             producer.map(|step| self.step(step)).transpose()?;
             let tile = context.frame.view(value.index).bytes;
-            return self.for_each_written(place, |index, position| {
-                tensor.set(position, memory::get(tile, value.size, index)?)
-            });
+            return access::scatter(place.written(context), tensor, tile);
         }
         place.walk.for_each_piece(context, &mut |piece| {
             if !piece.exists {
@@ -212,37 +222,6 @@ impl<'a> Worker<'a> {
         access::gather_to(context, target.bytes, out.size, source, walk).map(|()| true)
     }
 
-    fn atomic(&self, out: &Slot, op: AtomicOp, operands: &[Slot], place: &Place) -> Result<()> {
-        let frame = &self.context.frame;
-        let (tensor, _exclusive) = self.tensor(place);
-        let dtype = self.routine.tensors[place.tensor].dtype;
-        let olds = frame.own(out).bytes;
-        olds.iter().for_each(|byte| byte.set(0));
-        let [first, last] = [0, operands.len() - 1].map(|at| frame.view(operands[at].index).bytes);
-        self.for_each_written(place, |index, position| {
-            let old = tensor.get(position)?;
-            memory::set(olds, out.size, index, old)?;
-            let operands =
-                [memory::get(first, out.size, index)?, memory::get(last, out.size, index)?];
-            let new = updated(op, dtype, old, operands)
-                .ok_or_else(|| error!(Internal, "no {op:?} on {dtype}"))?;
-            tensor.set(position, new)
-        })
-    }
-
-    /// Visits the index and the position of each element that the guards and the mask let through.
-    fn for_each_written(
-        &self,
-        place: &Place,
-        mut visit: impl FnMut(i64, i64) -> Result<()>,
-    ) -> Result<()> {
-        let mask = place.mask.map(|mask| self.context.frame.view(mask.index).bytes);
-        place.walk.for_each_element(&self.context, |index, position| {
-            let is_chosen = mask.is_none_or(|mask| mask[index as usize].get() != 0);
-            position.filter(|_| is_chosen).map_or(Ok(()), |position| visit(index, position))
-        })
-    }
-
     /// A tensor's memory, and the lock that goes with it if programs may collide there.
     fn tensor(&self, place: &Place) -> (Tensor<'a>, Option<MutexGuard<'a, ()>>) {
         let usage = &self.routine.tensors[place.tensor];
@@ -259,19 +238,5 @@ impl<'a> Worker<'a> {
     /// Whether the first element of a `bool` tile is true.
     fn is_true(&self, slot: &Slot) -> bool {
         self.context.frame.view(slot.index).bytes[0].get() != 0
-    }
-}
-
-/// What an atomic leaves in an element.
-fn updated(op: AtomicOp, dtype: DType, old: u64, [first, last]: [u64; 2]) -> Option<u64> {
-    match op {
-        AtomicOp::CompareAndSwap => Some(if old == first { last } else { old }),
-        AtomicOp::Exchange => Some(first),
-        AtomicOp::And => Some(old & first),
-        AtomicOp::Or => Some(old | first),
-        AtomicOp::Xor => Some(old ^ first),
-        AtomicOp::Add | AtomicOp::Min | AtomicOp::Max => {
-            arithmetic::fold(op.operator()?, dtype, &[old, first])
-        }
     }
 }

@@ -25,6 +25,8 @@ pub enum Demand {
     Remembered,
     /// The code with 64-bit indices, which serves any size.
     Widest,
+    /// As `Fitting`, for a candidate that is not worth compiling if it has more instructions than this.
+    Trial(usize),
 }
 
 impl Inner {
@@ -80,8 +82,14 @@ impl Inner {
     ) -> Result<Arc<[BuiltApply]>> {
         let Variant { trace, programs, config, .. } = variant;
         let line_info = self.settings.line_info;
-        let source =
-            Source { name: &trace.name, programs, widths, settings: config.settings, line_info };
+        let source = Source {
+            name: &trace.name,
+            programs,
+            widths,
+            settings: config.settings,
+            line_info,
+            max_instructions: if let Demand::Trial(most) = demand { Some(most) } else { None },
+        };
         // Lines can move without changing the trace's hash.
         let key = (!line_info).then(|| self.code_key(variant, source));
         let built = self.backend.build(&Build { source, cache: &self.cache, key })?;
@@ -99,7 +107,8 @@ impl Inner {
     fn code_key(&self, variant: &Variant, source: Source<'_>) -> Hash {
         // Every field is named, so that a new input of the compiler cannot be left out by accident. The name
         // and the programs follow from the trace, the facts and the block sizes.
-        let Source { name: _, programs: _, widths, settings, line_info: _ } = source;
+        let Source { name: _, programs: _, widths, settings, line_info: _, max_instructions: _ } =
+            source;
         let description = self.backend.description();
         Hash::of(&[
             COMPILER.to_owned(),

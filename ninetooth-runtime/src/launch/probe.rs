@@ -125,6 +125,7 @@ impl Inner {
         let variant = Variant::new(&trace, &binding.facts, &config);
         let source = Source {
             line_info: false,
+            max_instructions: None,
             name: &trace.name,
             programs: &variant.programs,
             widths: &[IndexWidth::Narrow],

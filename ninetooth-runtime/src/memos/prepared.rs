@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ninetooth_core::config::Config;
 use ninetooth_core::gpu::thread::ParameterSource;
-use ninetooth_core::ir::{Storage, evaluate};
+use ninetooth_core::ir::{Home, Storage, evaluate};
 use ninetooth_core::log::Log;
 use ninetooth_core::trace::Trace;
 use ninetooth_core::{Result, ensure, limits};
@@ -72,7 +72,7 @@ impl Prepared {
         let log_tensor = trace.log.as_ref().map(|log| log.tensor);
         for (tensor, storage) in variant.programs[0].tensors.iter().enumerate() {
             places.push(scratch_bytes.next_multiple_of(Storage::SCRATCH_ALIGNMENT));
-            if storage.is_scratch && log_tensor != Some(tensor) {
+            if storage.home == Home::Scratch && log_tensor != Some(tensor) {
                 let sizes = storage.shape.iter().map(|size| evaluate(size, arguments));
                 let bytes = sizes.fold(storage.dtype.size() as i64, i64::saturating_mul);
                 let end = bytes.saturating_add(places[places.len() - 1] as i64);

@@ -105,6 +105,7 @@ fn plain(parts: &[&str], words: &mut Vec<&str>) -> Option<Opcode> {
         [access @ ("ld" | "st"), space, ..] => {
             let space = match space {
                 "shared" => Space::Shared,
+                "shared::cluster" => Space::SharedCluster,
                 "relaxed" => Space::GlobalRelaxed,
                 _ => Space::Global,
             };
@@ -112,6 +113,7 @@ fn plain(parts: &[&str], words: &mut Vec<&str>) -> Option<Opcode> {
             if access == "ld" { Load(memory) } else { Store(memory) }
         }
         ["prefetch", "global", _] => Prefetch(take_offset(words)?),
+        ["red", "shared", "add", _] => SharedAdd,
         ["red", _, "add", ..] => ReduceAdd,
         ["prmt", _] => Permute,
         ["atom", _, "add", ..] => Atomic(AtomicKind::Add),
@@ -241,6 +243,7 @@ fn transfer(name: &str, words: &mut Vec<&str>) -> Option<Transfer> {
         ["prefetch", _] => PrefetchTensorMap,
         ["mapa", ..] => Mapa,
         ["barrier", _, "arrive"] => ClusterArrive,
+        ["barrier", _, "arrive", "relaxed"] => ClusterArriveRelaxed,
         ["barrier", _, "wait"] => ClusterWait,
         ["setmaxnreg", "inc", ..] => SetMaxNRegInc(number()?),
         ["setmaxnreg", "dec", ..] => SetMaxNRegDec(number()?),

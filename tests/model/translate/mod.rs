@@ -93,9 +93,17 @@ impl Translation {
         }
     }
 
-    pub fn launch(&self, config: Config, tensors: &mut Tensors) -> Result<()> {
+    pub fn launch(
+        &self,
+        config: Config,
+        doubled: Option<&str>,
+        tensors: &mut Tensors,
+    ) -> Result<()> {
         let Tensors { x, w, table, offsets, y, sink, bins, log } = tensors;
         let mut pinned = ninetooth::Config::new().with("warps", config.warps);
+        if let Some(setting) = doubled {
+            pinned = pinned.with(setting, 2);
+        }
         for symbol in [Symbol::P, Symbol::Q] {
             let size = config.sizes[symbol as usize];
             if self.constant_sizes.is_none() || size == 1 {

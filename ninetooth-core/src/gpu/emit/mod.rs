@@ -61,13 +61,14 @@ fn one_program_in_each_block<'a>(mut tile: TileEmitter<'a>, plan: &'a KernelPlan
     let block = tile.emitter.special(Special::BlockIndex);
     let index = tile_index(&mut tile, block, grid);
     tile.locate(&index.unravel(grid));
+    tile.announce_to_cluster();
     launch::wait_for_previous(&mut tile, plan.prefetch.as_ref());
     Walker::new(&mut tile, plan, Side::Consumer, None).steps(&plan.consumers.steps);
     let temporaries = Temporaries { producer: 0, consumer: tile.temporary_bytes() };
-    Emitted {
-        kernel: tile.emitter.finish(WARP * plan.outline.block_warps, temporaries.consumer),
-        temporaries,
-    }
+    let shared_bytes = plan.shared.consumer_temporaries + temporaries.consumer;
+    let mut kernel = tile.emitter.finish(WARP * plan.outline.block_warps, shared_bytes);
+    kernel.interface.cluster = plan.outline.cluster;
+    Emitted { kernel, temporaries }
 }
 
 /// Gives index maps the thread's number, and returns a symbol for a row-major position in a grid.

@@ -201,12 +201,7 @@ fn plan_producers(schedule: &Schedule, outline: &Outline) -> Role {
     let has_pages = schedule
         .pipelined_loads()
         .any(|load| matches!(load.partial_tma, Some(PartialTma::Pages(_))));
-    let Program { grid, tensors, .. } = &*schedule.program;
-    let program = Program {
-        function: schedule.producer.clone(),
-        grid: grid.clone(),
-        tensors: tensors.clone(),
-    };
+    let program = schedule.program.with(schedule.producer.clone());
     Role {
         layouts: Layouts::new(
             &Rc::new(program),

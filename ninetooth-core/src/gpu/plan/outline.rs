@@ -20,7 +20,7 @@ pub struct Outline {
     pub block_warps: usize,
     /// The producer warps that have work. One is enough to issue TMA loads, and to copy side loads.
     pub active_producers: usize,
-    /// The blocks of a cluster: 1, unless they have loads to share.
+    /// The blocks of a cluster: 1, unless they have loads to share, or share a program.
     pub cluster: usize,
     pub overlap: Overlap,
     pub register_split: Option<RegisterSplit>,
@@ -56,7 +56,10 @@ impl Outline {
                 (true, true) => 1,
                 (true, false) => PRODUCER_WARPS,
             },
-            cluster: if schedule.scheduler.cluster_axis.is_some() { settings.cluster } else { 1 },
+            cluster: match schedule.scheduler.cluster_axis {
+                Some(_) => settings.cluster,
+                None => schedule.program.cluster(),
+            },
             overlap: match skews {
                 false => Overlap::None,
                 true if settings.overlap > 2 && settings.warps > WARPGROUP => Overlap::PingPong,
@@ -71,11 +74,10 @@ impl Outline {
     /// Configs with the same block sizes give the same code if these are equal.
     pub fn effective_settings(&self) -> LaunchSettings {
         LaunchSettings {
-            warps: self.settings.warps,
             stages: if self.active_producers > 0 { self.settings.stages } else { 1 },
             cluster: self.cluster,
             overlap: self.overlap as usize + 1,
-            splits: self.settings.splits,
+            ..self.settings
         }
     }
 

@@ -4,7 +4,7 @@
 
 use super::layouts::{AccessLayout, Layouts};
 use super::schedule::Schedule;
-use crate::ir::{Op, Statement, StatementId, named_values};
+use crate::ir::{Home, Op, Statement, StatementId, named_values};
 use crate::target::Feature;
 
 /// The most bytes that a launch prefetches. Its later blocks start too late to gain by it, and what the
@@ -46,7 +46,7 @@ impl Prefetch {
 fn is_known_early(layouts: &Layouts, statement: &Statement) -> bool {
     let Op::Load(access) = &statement.op else { return false };
     let AccessLayout { layout, contiguity } = layouts.access(statement);
-    !layouts.program.tensors[access.tensor].is_scratch
+    layouts.program.tensors[access.tensor].home == Home::Argument
         && access.mask.is_none()
         && statement.op.exprs().into_iter().all(|expr| named_values(expr).is_empty())
         && layout.spread.points.len() <= MAX_VECTORS * contiguity.width

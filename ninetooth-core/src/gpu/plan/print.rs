@@ -32,6 +32,9 @@ impl KernelPlan {
         let mut add = |name: String, start, bytes| {
             regions.extend((bytes > 0).then_some(Region { name, start, bytes }))
         };
+        for (tensor, place) in super::smem::tensor_places(self.program()).enumerate() {
+            add(tensor_name(tensor), place.start, place.len());
+        }
         for (pipeline, stages) in self.schedule.pipelines.iter().zip(&memory.pipelines) {
             let tensors = commas(pipeline.fetched().map(|load| tensor(load.statement)));
             let name = format!("{} of {tensors}", counted(stages.count, "stage"));
@@ -65,10 +68,11 @@ impl KernelPlan {
     pub fn roles(&self) -> String {
         let outline = &self.outline;
         if !self.schedule.is_warp_specialised() {
-            return format!(
-                "{}, and a block for each program",
-                counted(outline.block_warps, "warp")
-            );
+            let warps = counted(outline.block_warps, "warp");
+            return match outline.cluster {
+                1 => format!("{warps}, and a block for each program"),
+                blocks => format!("{warps}, in clusters of {blocks} blocks that share a tile"),
+            };
         }
         let consumers = counted(outline.settings.warps, "consumer warp");
         let mut text = format!(

@@ -1,6 +1,7 @@
 //! The one budget of shared memory.
 //!
-//! A warp-specialised block has these regions, in this order. Any other has only the last.
+//! A warp-specialised block has these regions, in this order. Any other has the tensors that passes have put in
+//! shared memory, and then the last.
 //!
 //! ```text
 //! | stages of each pipeline | operand buffers | mbarriers | producers' temporaries | epilogue buffers | consumers' temporaries |
@@ -16,7 +17,7 @@ use std::ops::Range;
 use super::epilogue::{Epilogue, SUBTILE_BYTES};
 use super::mma::{Dot, Dots, OperandSource};
 use super::schedule::Schedule;
-use crate::ir::{StatementId, Value};
+use crate::ir::{Home, Program, StatementId, Value};
 use crate::layout::SWIZZLE_PERIOD;
 use crate::target::MmaKind;
 use crate::{Result, ensure};
@@ -34,6 +35,21 @@ const RESERVED_BYTES: usize = 34 << 10;
 
 /// One mbarrier for each of up to four warpgroups.
 const PING_PONG_BYTES: usize = 4 * MBARRIER_BYTES;
+
+/// The bytes that a program's tensors have in each block's shared memory, from its start. Most have none.
+pub fn tensor_places(program: &Program) -> impl Iterator<Item = Range<usize>> {
+    program.tensors.iter().scan(0, |end, storage| {
+        let shape = match storage.home {
+            Home::Argument | Home::Scratch => return Some(*end..*end),
+            Home::Block => &storage.shape[..],
+            Home::Cluster => &storage.shape[1..],
+        };
+        let elements: usize = shape.iter().map(|size| size.offset() as usize).product();
+        let start = *end;
+        *end += (elements * storage.dtype.size()).next_multiple_of(16);
+        Some(start..*end)
+    })
+}
 
 /// Where the pipelines are. Offsets are in bytes.
 pub struct PipelineMemory {
@@ -83,7 +99,8 @@ impl PipelineMemory {
             .pipelines
             .iter()
             .map(|pipeline| count(pipeline.in_loop) * pipeline.stage_bytes());
-        let mut mbarriers: usize = sizes.sum();
+        let mut start = tensor_places(&schedule.program).last().map_or(0, |place| place.end);
+        let mut mbarriers = start + sizes.sum::<usize>();
         let fits = |&count: &usize| {
             mbarriers + count * one_of_each + RESERVED_BYTES / 2 * (count - 1) + 4 * SWIZZLE_PERIOD
                 <= limit
@@ -102,7 +119,6 @@ impl PipelineMemory {
             mbarriers,
             end: mbarriers + if may_ping_pong { PING_PONG_BYTES } else { 0 },
         };
-        let mut start = 0;
         for pipeline in &schedule.pipelines {
             let count = count(pipeline.in_loop);
             memory.pipelines.push(Stages { count, start, mbarriers: memory.end });

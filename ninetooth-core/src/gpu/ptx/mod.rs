@@ -168,6 +168,7 @@ impl Display for Instruction {
                     vector(values)
                 )
             }
+            Opcode::SharedAdd => write!(f, "red.shared.add{ty} [{}], {}", sources[0], sources[1]),
             Opcode::Prefetch(offset) => {
                 write!(f, "prefetch.global.L2 {}", address(&sources[0], offset))
             }
@@ -309,7 +310,10 @@ macro_rules! suffixes {
 }
 
 suffixes! {
-    Space { Global => ".global", GlobalRelaxed => ".relaxed.gpu.global", Shared => ".shared" }
+    Space {
+        Global => ".global", GlobalRelaxed => ".relaxed.gpu.global", Shared => ".shared",
+        SharedCluster => ".shared::cluster"
+    }
     AtomicKind {
         Add => ".add", Min => ".min", Max => ".max", And => ".and", Or => ".or", Xor => ".xor",
         Exchange => ".exch", CompareAndSwap => ".cas"

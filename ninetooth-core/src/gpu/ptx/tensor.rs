@@ -134,6 +134,7 @@ pub fn transfer(transfer: Transfer, result: &str, sources: &[String]) -> String 
         FenceProxyAsync => "fence.proxy.async.shared::cta".into(),
         Mapa => format!("mapa.shared::cluster.u32 {result}, {a}, {b}"),
         ClusterArrive => "barrier.cluster.arrive".into(),
+        ClusterArriveRelaxed => "barrier.cluster.arrive.relaxed".into(),
         ClusterWait => "barrier.cluster.wait".into(),
         SetMaxNRegInc(count) => format!("setmaxnreg.inc.sync.aligned.u32 {count}"),
         SetMaxNRegDec(count) => format!("setmaxnreg.dec.sync.aligned.u32 {count}"),

@@ -51,6 +51,7 @@ fn run_on(
         programs: &specialise(&trace, &binding.facts, &[]),
         widths: &[IndexWidth::Narrow],
         line_info: false,
+        max_instructions: None,
         settings: LaunchSettings { warps: 4, stages: 2, cluster: 2, ..LaunchSettings::default() },
     };
     let mut kernel = source.for_gpu(arch, arch.shared_limit())?.applies.remove(0).kernel;

@@ -6,6 +6,8 @@
 //! too, whose time is the phase. An access is safe if its warp's clock has seen the time of every
 //! access that it conflicts with.
 
+use rustc_hash::FxHashMap;
+
 use super::SHARED_BASE;
 use crate::{Result, ensure, error};
 
@@ -95,11 +97,14 @@ pub struct Shared {
     bytes: Vec<Option<(u8, Agent)>>,
     /// For each word, each agent's last read.
     readers: Vec<Vec<Agent>>,
+    /// For the first byte of each element that has had atomics, each agent's last one.
+    updaters: FxHashMap<usize, Vec<Agent>>,
 }
 
 impl Shared {
     pub fn new(bytes: usize) -> Shared {
-        Shared { bytes: vec![None; bytes], readers: vec![Vec::new(); bytes.div_ceil(4)] }
+        let readers = vec![Vec::new(); bytes.div_ceil(4)];
+        Shared { bytes: vec![None; bytes], readers, updaters: FxHashMap::default() }
     }
 
     pub fn span(&self, address: u64, size: usize) -> Result<std::ops::Range<usize>> {
@@ -114,6 +119,40 @@ impl Shared {
     }
 
     pub fn read(&mut self, address: u64, size: usize, by: Agent, clock: &Clock) -> Result<u64> {
+        let start = self.span(address, size)?.start;
+        let mut updaters = self.updaters.get(&start).into_iter().flatten();
+        let safe = updaters.all(|&updater| clock.happens_before(updater, by));
+        ensure!(safe, Internal, "a read of byte {start} races with an atomic");
+        self.read_among_atomics(address, size, by, clock)
+    }
+
+    /// An atomic, which races with anything but other atomics. Later writes see it as a read.
+    pub fn update(
+        &mut self,
+        address: u64,
+        size: usize,
+        new: impl FnOnce(u64) -> Result<u64>,
+        by: Agent,
+        clock: &Clock,
+    ) -> Result<()> {
+        let bits = new(self.read_among_atomics(address, size, by, clock)?)?;
+        let span = self.span(address, size)?;
+        let updaters = self.updaters.entry(span.start).or_default();
+        updaters.retain(|updater| updater.number != by.number);
+        updaters.push(Agent { lane: SEVERAL, ..by });
+        for ((byte, _), value) in self.bytes[span].iter_mut().flatten().zip(bits.to_le_bytes()) {
+            *byte = value;
+        }
+        Ok(())
+    }
+
+    fn read_among_atomics(
+        &mut self,
+        address: u64,
+        size: usize,
+        by: Agent,
+        clock: &Clock,
+    ) -> Result<u64> {
         let span = self.span(address, size)?;
         for readers in &mut self.readers[span.start / 4..span.end.div_ceil(4)] {
             match readers.iter_mut().find(|reader| reader.number == by.number) {

@@ -147,6 +147,13 @@ impl Cluster<'_> {
                     self.add_atomically(warp, lane, address, *ty, value)?;
                 }
             }
+            Opcode::SharedAdd => {
+                let agent = self.agent(warp, lane);
+                let this_warp = &self.warps[warp];
+                let add = |old| arithmetic::atomic(AtomicKind::Add, *ty, old, inputs[1], 0);
+                let address = aligned(inputs[0], size)?;
+                self.shared[this_warp.block].update(address, size, add, agent, &this_warp.clock)?;
+            }
             opcode => {
                 outputs[0] = arithmetic::compute(opcode, *ty, [inputs[0], inputs[1], inputs[2]])?
             }
@@ -214,13 +221,20 @@ impl Cluster<'_> {
         let agent = self.agent(warp, lane);
         let this_warp = &self.warps[warp];
         if space == Space::Shared {
-            return self.shared[this_warp.block].write(
-                address,
-                size,
-                bits,
-                agent,
-                &this_warp.clock,
-            );
+            let shared = &mut self.shared[this_warp.block];
+            return shared.write(address, size, bits, agent, &this_warp.clock);
+        }
+        if space == Space::SharedCluster {
+            let rank = (address / RANK_STRIDE).wrapping_sub(1) as usize;
+            // Only a barrier can have told this warp that the block has started.
+            let is_running = (0..self.warps.len()).any(|other| {
+                self.warps[other].block == rank
+                    && this_warp.clock.time_of(shared::threads_of(other)) > 0
+                    && self.next_instruction(other).is_some()
+            });
+            ensure!(is_running, Internal, "the block of rank {rank} may not be running");
+            let shared = &mut self.shared[rank];
+            return shared.write(address % RANK_STRIDE, size, bits, agent, &this_warp.clock);
         }
         let (allocation, start) = self.global.find(address)?;
         allocation.write(

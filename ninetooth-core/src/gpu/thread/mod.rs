@@ -123,6 +123,8 @@ pub enum Opcode {
     Atomic(AtomicKind),
     /// `red.add`: an atomic addition of a vector, with no result.
     ReduceAdd,
+    /// `red.shared.add`, of one element.
+    SharedAdd,
     /// Prefetches into L2. The payload is an offset in bytes from the source, a global address.
     Prefetch(i32),
     /// `shfl.sync.idx`: reads the first source from the lane that the second source names.
@@ -189,6 +191,8 @@ pub enum Space {
     /// Global memory that other threads may be writing.
     GlobalRelaxed,
     Shared,
+    /// The shared memory of any block of the cluster, at an address from [`Transfer::Mapa`].
+    SharedCluster,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -267,6 +271,7 @@ impl Opcode {
             Store(_)
                 | Atomic(_)
                 | ReduceAdd
+                | SharedAdd
                 | Prefetch(_)
                 | Barrier
                 | WarpBarrier
@@ -301,9 +306,12 @@ impl Instruction {
             (Opcode::MulAddWide, 2) => Type::Signed(64),
             (Opcode::Shl | Opcode::Shr, 1) => Type::Unsigned(32),
             (Opcode::Select, 2) => Type::Predicate,
-            (Opcode::Load(memory) | Opcode::Store(memory), 0) if memory.space == Space::Shared => {
+            (Opcode::Load(memory) | Opcode::Store(memory), 0)
+                if matches!(memory.space, Space::Shared | Space::SharedCluster) =>
+            {
                 Type::Bits(32)
             }
+            (Opcode::SharedAdd, 0) => Type::Bits(32),
             (Opcode::Load(_) | Opcode::Store(_) | Opcode::Atomic(_) | Opcode::ReduceAdd, 0) => {
                 Type::Bits(64)
             }

@@ -66,6 +66,8 @@ pub enum Transfer {
     /// It has release semantics, so this thread's remote arrivals have landed before any block of
     /// the cluster exits.
     ClusterArrive,
+    /// It orders no memory, and so needs no fence.
+    ClusterArriveRelaxed,
     ClusterWait,
     /// `setmaxnreg`, for a warpgroup.
     SetMaxNRegInc(usize),

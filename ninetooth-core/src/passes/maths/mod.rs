@@ -7,12 +7,13 @@
 
 mod double_double;
 
-use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2, LOG2_E, SQRT_2};
+use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2, LOG2_E, PI, SQRT_2};
 
 use super::formula::{Formula, build};
 use crate::Target;
 use crate::element::DType::{F32, F64, I32, I64};
 use crate::element::Operator;
+use crate::element::series::{ATAN, TANH};
 use crate::ir::{Builder, Op, Pass, Value};
 use crate::symbolic::Expr;
 use double_double::DoubleDouble;
@@ -28,15 +29,16 @@ impl Pass for Maths {
             let x = operands[0];
             let single = operands[0].dtype() == F32;
             Some(match operator {
+                Operator::Atan2 if self.target != Target::Cpu || !single => atan2(x, operands[1]),
                 _ if self.target == Target::Cpu && !single => return None,
-                Operator::Tanh => tanh(x),
-                Operator::Expm1 => expm1(x),
                 Operator::Erf => erf(x),
                 Operator::Erfc => x.lt(0.0).select(
                     x.like(2.0) - erfc_of_non_negative(x.abs()),
                     erfc_of_non_negative(x.abs()),
                 ),
                 _ if self.target == Target::Cpu => return None,
+                Operator::Tanh => tanh(x),
+                Operator::Expm1 => expm1(x),
                 Operator::Sigmoid if single => recip(exp2(x * -LOG2_E) + 1.0),
                 Operator::Sigmoid => recip(exp(-x) + 1.0),
                 Operator::Exp => exp(x),
@@ -45,12 +47,11 @@ impl Pass for Maths {
                 Operator::Log => log(x, |exponent, rest| exponent.fma(LN_2, rest)),
                 Operator::Log2 => log2(x),
                 Operator::Log1p => log1p(x),
-                Operator::Pow if single => {
-                    pow(x.to(F64), operands[1].to(F64), power_for_f32).to(F32)
-                }
+                Operator::Pow if single => pow(x, operands[1], power_for_f32),
                 Operator::Pow => pow(x, operands[1], power_for_f64),
                 Operator::Sin => sine(x, 0),
                 Operator::Cos => sine(x, 1),
+                Operator::Tan => sine(x, 0) / sine(x, 1),
                 _ => return None,
             })
         })
@@ -62,18 +63,6 @@ const LN_2_REST: (f64, f64) = (-1.904654299957768e-9, 2.3190468138462996e-17);
 
 /// `pi / 2` as a sum of three doubles.
 const HALF_PI: [f64; 3] = [FRAC_PI_2, 6.123233995736766e-17, -1.4973849048591698e-33];
-
-/// `(tanh(x) / x - 1) / x^2` in `x^2`, for `x^2 <= 0.39`.
-#[rustfmt::skip]
-const TANH: (&[f64], &[f64]) = (
-    &[-0.33333329, 0.13332773, -0.0538514094, 0.0209995525, -0.00610017094],
-    &[
-        -0.3333333333333333, 0.13333333333333322, -0.05396825396823619, 0.021869488535147984,
-        -0.008863235500189573, 0.0035921275135816556, -0.0014558284581819988, 0.0005899821894368326,
-        -0.00023889103794130033, 9.60455596084612e-05, -3.7089006911438486e-05,
-        1.2218007185404848e-05, -2.442428533916384e-06,
-    ],
-);
 
 /// `erf(x) / x` in `x^2`, for `x^2 <= 1`.
 #[rustfmt::skip]
@@ -184,6 +173,21 @@ fn tanh<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
     x.abs().lt(0.62).select(small, x.lt(0.0).select(-large, large))
 }
 
+/// From the arctangent of the smaller magnitude over the larger.
+fn atan2<'a, 'b>(y: Formula<'a, 'b>, x: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    let has_sign_bit = |side: Formula<'a, 'b>| side.bitcast(by_type(x, (I32, I64))).lt(0);
+    let smaller = y.abs().min(x.abs());
+    let larger = y.abs().max(x.abs());
+    // Two zeros, or two infinities, have no quotient.
+    let ratio =
+        smaller.eq(larger).select(larger.eq(0.0).select(0.0, x.like(1.0)), smaller / larger);
+    let square = ratio * ratio;
+    let in_octant = (square.polynomial(by_type(x, ATAN)) * square).fma(ratio, ratio);
+    let in_quadrant = x.abs().lt(y.abs()).select(x.like(FRAC_PI_2) - in_octant, in_octant);
+    let magnitude = has_sign_bit(x).select(x.like(PI) - in_quadrant, in_quadrant);
+    has_sign_bit(y).select(-magnitude, magnitude)
+}
+
 fn erf<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
     let large = x.like(1.0) - erfc_of_non_negative(x.abs());
     x.abs().lt(1.0).select(x * (x * x).polynomial(by_type(x, ERF)), x.lt(0.0).select(-large, large))
@@ -244,9 +248,27 @@ fn log1p<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
     sum.eq(1.0).select(x, log(sum, |exponent, rest| exponent.fma(LN_2, lost.fma(recip(sum), rest))))
 }
 
-/// `x^y` in `f64` for an `x` that is not negative, with enough digits to round to `f32`.
+/// `x^y` for an `f32` that is not negative. It keeps 10 digits in `f64`, so a power that `f32` holds is exact. Tests and
+/// the split of the exponent stay in `f32`, and conversions are few, since a GPU makes only 16 in a cycle.
 fn power_for_f32<'a, 'b>(x: Formula<'a, 'b>, y: Formula<'a, 'b>) -> Formula<'a, 'b> {
-    exp2(y * log2(x))
+    /// Adding this rounds to an integer, and leaves it in the low bits.
+    const ROUNDER: f64 = (3u64 << 51) as f64;
+    let (exponent, rest) = split_exponent(x);
+    let wide = rest.to(F64);
+    // `(r - 1) / (r + 1)`, by one step of Newton's method.
+    let rough = recip(rest + 1.0).to(F64);
+    let quotient = (wide - 1.0) * rough;
+    let s = (-(wide + 1.0)).fma(rough, 1.0).fma(quotient, quotient);
+    let series: Vec<_> = atanh_series(7).iter().map(|term| term * LOG2_E).collect();
+    let doublings = y.to(F64) * s.fma((s * s).polynomial(&series), exponent.to(F64));
+    let rounded = doublings + ROUNDER;
+    let fraction = ((doublings - (rounded - ROUNDER)) * LN_2).polynomial(&taylor(0, 1, 1.0, 10));
+    let power = (fraction.bitcast(I64) + (rounded.bitcast(I64) << 52)).bitcast(F64).to(F32);
+    // The first term of the series is within 1% of the logarithm.
+    let logarithm = ((rest - 1.0) * recip(rest + 1.0)).fma(2.0 * LOG2_E, exponent);
+    let estimate = y * or_special_log(x, logarithm);
+    let beyond = estimate.lt(0.0).select(0.0, estimate * f64::INFINITY);
+    estimate.abs().lt(200.0).select(power, beyond)
 }
 
 /// `x^y` for an `x` that is not negative, to the full precision of `f64`. `y ln x` is computed in
@@ -279,7 +301,7 @@ fn extended_log<'a, 'b>(x: Formula<'a, 'b>) -> DoubleDouble<'a, 'b> {
     constant(LN_2, LN_2_REST.1) * exponent.into() + s * series
 }
 
-/// `x^y` in `f64`, with the special cases of C's `pow`. `power` gets `|x|` and `y`.
+/// `x^y`, with the special cases of C's `pow`. `power` gets `|x|` and `y`.
 fn pow<'a, 'b>(
     x: Formula<'a, 'b>,
     y: Formula<'a, 'b>,
@@ -288,7 +310,7 @@ fn pow<'a, 'b>(
     let size = (y.eq(0.0) | x.abs().eq(1.0) & y.eq(y) | x.eq(1.0)).select(1.0, power(x.abs(), y));
     let whole = y.round().eq(y);
     let odd = whole & !(y * 0.5).round().eq(y * 0.5);
-    let signed = (x.bitcast(I64).lt(0) & odd).select(-size, size);
+    let signed = (x.bitcast(by_type(x, (I32, I64))).lt(0) & odd).select(-size, size);
     (x.lt(0.0) & x.abs().lt(f64::INFINITY) & !whole).select(f64::NAN, signed)
 }
 

@@ -48,6 +48,10 @@ pub struct Cover {
     may_fold: bool,
 }
 
+impl Span {
+    pub const FREE: Span = Span { axis: 0, step: 0, count: 1 };
+}
+
 impl Affine {
     fn flat(value: i64) -> Affine {
         Affine { value, slopes: [0; DIMS] }

@@ -2,8 +2,13 @@
 //!
 //! A piece has up to four dimensions, so the tile of a strided matrix is usually one piece, and so is
 //! that of a flattened, broadcast or windowed view, apart from its ragged ends.
+//!
+//! `cover` cuts any map, and `pointwise` evaluates any map element by element. `boxed` and `indexed` are shorter ways
+//! for the usual ones.
 
+mod boxed;
 mod cover;
+mod indexed;
 mod pointwise;
 mod scalars;
 mod tape;
@@ -20,7 +25,9 @@ use super::frame::{Arena, Frame};
 use super::instructions::vectorised;
 use super::memory;
 use super::transfer::{DIMS, Dim};
+use boxed::Boxed;
 use cover::{Cover, Region, Span};
+use indexed::Indexed;
 use pointwise::STRIP;
 pub use scalars::{Formula, Register, Scalars, floor_div};
 use tape::{Node, Tape};
@@ -33,12 +40,14 @@ pub struct Walk {
     /// The first region, which spans some of those. The others are stepped through.
     region: Region,
     spanned: usize,
-    /// Whether elements are visited in row-major order, for writes of which several may reach one place.
+    /// Whether the elements that exist are visited in row-major order, for writes of which several may reach one place.
     in_order: bool,
     /// Whether a tile of indices varies along the innermost axis, so that pieces would be single elements.
     is_pointwise: bool,
     /// Its pieces, if they are the same in every program of every launch.
     fixed: Option<Vec<Piece>>,
+    boxed: Option<Boxed>,
+    indexed: Option<Box<Indexed>>,
 }
 
 /// An axis of a tile, with the distance between its neighbours in the tile's buffer.
@@ -87,19 +96,33 @@ impl Walk {
         if !in_order {
             long_axes.sort_by_key(|&axis| axes[axis].stride);
         }
-        let spanned = long_axes.len().min(if in_order { 1 } else { DIMS });
-        let mut spans = [Span { axis: 0, step: 0, count: 1 }; DIMS];
-        for (span, &axis) in spans.iter_mut().zip(&long_axes[..spanned]) {
+        let mut spans = [Span::FREE; DIMS];
+        for (span, &axis) in spans.iter_mut().zip(&long_axes) {
             *span = Span { axis: axis as u32, step: 1, count: axes[axis].extent as u32 };
         }
+        let boxed = (long_axes.len() <= DIMS).then(|| Boxed::new(&tape, &axes, &spans)).flatten();
+        let indexed =
+            Indexed::new(&axes, (position, guards), in_order, scalars, named).map(Box::new);
+        let spanned = long_axes.len().min(if in_order { 1 } else { DIMS });
+        spans[spanned..].fill(Span::FREE);
         let is_pointwise = long_axes.first().is_some_and(|&axis| {
             tape.nodes
                 .iter()
                 .any(|node| matches!(node, Node::Named(tile) if tile.strides[axis] > 0))
         });
         let region = Region { origin: [0; RANK], spans };
-        let mut walk =
-            Walk { axes, tape, long_axes, region, spanned, in_order, is_pointwise, fixed: None };
+        let mut walk = Walk {
+            axes,
+            tape,
+            long_axes,
+            region,
+            spanned,
+            in_order,
+            is_pointwise,
+            fixed: None,
+            boxed,
+            indexed,
+        };
         let varies = |expr: &Expr| expr.mentions(|var| !matches!(var, Var::Element(_)));
         if !guards.iter().chain([position]).any(varies) {
             let mut arena = Arena::default();
@@ -119,7 +142,11 @@ impl Walk {
 
     /// Whether [`Walk::for_each_element`] is faster than a copy of each piece.
     pub fn is_pointwise(&self) -> bool {
-        self.is_pointwise
+        self.is_pointwise || self.indexed.is_some()
+    }
+
+    pub fn indexed(&self) -> Option<&Indexed> {
+        self.indexed.as_deref()
     }
 
     pub fn for_each_piece(
@@ -131,6 +158,18 @@ impl Walk {
             return pieces.iter().try_for_each(visit);
         }
         self.update_scalars(context)?;
+        match &self.boxed {
+            Some(boxed) => boxed.for_each_piece(context, visit),
+            None => self.cover(context, visit),
+        }
+    }
+
+    #[inline(never)]
+    fn cover(
+        &self,
+        context: &Context<'_>,
+        visit: &mut dyn FnMut(&Piece) -> Result<()>,
+    ) -> Result<()> {
         let mut first = self.region;
         let mut cover = Cover::new(first, !self.in_order);
         loop {
@@ -161,6 +200,9 @@ impl Walk {
         context: &Context<'_>,
         mut visit: impl FnMut(i64, Option<i64>) -> Result<()>,
     ) -> Result<()> {
+        if let Some(indexed) = &self.indexed {
+            return indexed.for_each_line(context, |line| line.for_each(&mut visit));
+        }
         if !self.is_pointwise {
             return self.for_each_piece(context, &mut |piece| {
                 piece.for_each_element(|index, at| visit(index, piece.exists.then_some(at)))
@@ -243,20 +285,27 @@ impl Piece {
     /// Visits each element's index in the tile's buffer, and its position.
     #[inline]
     pub fn for_each_element(&self, mut visit: impl FnMut(i64, i64) -> Result<()>) -> Result<()> {
-        let along = |dim: usize, (index, position): (i64, i64)| {
-            let Dim { count, to, from } = self.dims[dim];
-            (0..count as i64).map(move |step| {
-                (index + step * to, position.wrapping_add(step.wrapping_mul(from)))
-            })
-        };
-        for block in along(3, (self.first, self.start)) {
-            for plane in along(2, block) {
-                for line in along(1, plane) {
-                    along(0, line).try_for_each(|(index, position)| visit(index, position))?;
-                }
+        self.for_each_line(|first, start| {
+            self.along(0, (first, start)).try_for_each(|(index, position)| visit(index, position))
+        })
+    }
+
+    /// The same, for only the first element of each line along its first dimension.
+    #[inline]
+    pub fn for_each_line(&self, mut visit: impl FnMut(i64, i64) -> Result<()>) -> Result<()> {
+        for block in self.along(3, (self.first, self.start)) {
+            for plane in self.along(2, block) {
+                self.along(1, plane).try_for_each(|(first, start)| visit(first, start))?;
             }
         }
         Ok(())
+    }
+
+    #[inline]
+    fn along(&self, dim: usize, (index, position): (i64, i64)) -> impl Iterator<Item = (i64, i64)> {
+        let Dim { count, to, from } = self.dims[dim];
+        (0..count as i64)
+            .map(move |step| (index + step * to, position.wrapping_add(step.wrapping_mul(from))))
     }
 }
 

@@ -66,9 +66,9 @@ fn check(
     });
     outcome.unwrap();
     for mut found in [by_pieces, by_elements] {
-        if !in_order {
-            found.sort_unstable();
-        }
+        let existing = found.iter().filter(|(_, position)| position.is_some());
+        assert!(!in_order || existing.is_sorted(), "{position} if {guards:?} on {extents:?}");
+        found.sort_unstable();
         assert!(found.into_iter().eq(expected.clone()), "{position} if {guards:?} on {extents:?}");
     }
     pieces
@@ -104,6 +104,19 @@ fn windows_over_whole_rows_of_an_image_are_one_piece() {
     let y = window.floor_div(28) * 2 + tap.floor_div(3);
     let x = window.modulo(28) * 2 + tap.modulo(3);
     assert_eq!(check(&[112, 9], &(y * 57 + x), &[], 0, false), 1);
+}
+
+#[test]
+fn a_gather_reads_only_its_indices_one_by_one() {
+    let [row, column] = coordinates([24, 20]);
+    for axis in [0, 1] {
+        let index = Expr::symbol(Var::Value(axis), -2, 8);
+        let position = index.bounded(0, 6) * 100 + (&row * 20 + &column).modulo(7);
+        let guards = [index.clone(), -index + 6, -&column + 17, &row * 2 - 5];
+        for in_order in [false, true] {
+            check(&[24, 20], &position, &guards, 0, in_order);
+        }
+    }
 }
 
 fn random_map(random: &mut SmallRng, extents: &[usize], depth: usize) -> Expr {

@@ -4,7 +4,7 @@
 //! and its time is scaled up.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{iter, panic, slice, thread};
 
 use ninetooth_core::Result;
@@ -17,13 +17,28 @@ use crate::backend::{Queue, Sequence};
 use crate::cache::Disagreement;
 use crate::launch::build::Demand;
 use crate::launch::progress::Progress;
-use crate::lock;
 use crate::memos::{Prepared, Workspace};
 use crate::storage::Storage;
+use crate::{Tune, lock};
 
 /// How long one timing should take, in microseconds.
 const GPU_TIMING_MICROS: f64 = 400.0;
 const CPU_TIMING_MICROS: f64 = 2000.0;
+
+/// A timing rotates over fewer sets than there are if it would otherwise take longer than this. Such a kernel is
+/// not bound by memory.
+const LONGEST_TIMING_MICROS: f64 = 4000.0;
+
+/// A candidate whose first timing is this long, and this many times the best, gets no other.
+const LONG_TIMING_MICROS: f64 = 2000.0;
+const HOPELESS: f64 = 2.0;
+
+/// The most instructions of a candidate. The driver takes about a second for these. While fewer than two candidates
+/// are so short, the limit grows.
+const MAX_INSTRUCTIONS: [usize; 3] = [12_000, 36_000, usize::MAX];
+
+/// No more compiles start after this, once two candidates are ready.
+const COMPILE_BUDGET: Duration = Duration::from_millis(1200);
 
 struct Round {
     /// How often each candidate is timed.
@@ -47,11 +62,15 @@ pub struct Outcome {
     pub disagreement: Option<Disagreement>,
 }
 
+type Entrant<'a> = (&'a ConfigValues, Prepared);
+
 struct Candidate<'a> {
     config: &'a ConfigValues,
     sequence: Box<dyn Sequence>,
     /// The factor from the time of the sequence to that of one whole launch.
     scale: f64,
+    /// Of the run that warms it up, which does not count among its `times`.
+    first_micros: f64,
     /// In microseconds, in rising order.
     times: Vec<f64>,
 }
@@ -90,11 +109,14 @@ impl Tuner<'_, '_> {
         })
     }
 
+    fn is_on_real_gpu(&self) -> bool {
+        self.device.0.backend.description().real && !self.device.is_cpu()
+    }
+
     /// The time of a config on a real GPU, measured as that of a candidate is. `None` anywhere else, and where
     /// nothing can run.
     pub fn time_on_gpu(&self, config: &ConfigValues) -> Result<Option<Duration>> {
-        let is_real_gpu = self.device.0.backend.description().real && !self.device.is_cpu();
-        if !is_real_gpu || self.device.current_stream().queue.is_captured() {
+        if !self.is_on_real_gpu() || self.device.current_stream().queue.is_captured() {
             return Ok(None);
         }
         let expected_micros = self.space.ranked()?[0].cost;
@@ -106,23 +128,26 @@ impl Tuner<'_, '_> {
 
 impl Race<'_, '_> {
     fn run(&self, configs: &[ConfigValues]) -> Result<Option<Outcome>> {
-        let mut entrants = Vec::new();
-        for (config, prepared) in configs.iter().zip(self.compile_all(configs)) {
-            let Some(prepared) = unless_too_large(prepared)? else { continue };
-            if prepared.scratch_bytes <= self.buffers.spare_bytes {
-                entrants.push((config, prepared));
-            }
-        }
+        let entrants = self.entrants(configs)?;
         let scratch_bytes = entrants.iter().map(|(_, prepared)| prepared.scratch_bytes).max();
         let scratch = Storage::new(self.tuner.device, scratch_bytes.unwrap_or(0), false);
         let Some(scratch) = unless_too_large(scratch)? else { return Ok(None) };
         let Some(log) = unless_too_large(self.tuner.trial_log())? else { return Ok(None) };
         let workspace = Workspace { scratch: scratch.address, log: log.address };
+        let launches = self.launches_per_timing(entrants.first(), workspace)?;
         let mut candidates = Vec::new();
-        for (config, prepared) in &entrants {
-            candidates.extend(unless_too_large(self.candidate(config, prepared, workspace))?);
+        for entrant in &entrants {
+            candidates.extend(unless_too_large(self.candidate(entrant, launches, workspace))?);
         }
         let disagreement = self.warm_up(&mut candidates)?;
+        // The CPU's first runs meet page faults.
+        if self.tuner.is_on_real_gpu() {
+            let best = candidates.iter().map(|it| it.first_micros).fold(f64::INFINITY, f64::min);
+            candidates.retain(|candidate| {
+                candidate.first_micros <= HOPELESS * best
+                    || candidate.first_micros / candidate.scale < LONG_TIMING_MICROS
+            });
+        }
         for round in &ROUNDS {
             self.run_round(round, &mut candidates)?;
         }
@@ -133,21 +158,55 @@ impl Race<'_, '_> {
         }))
     }
 
-    /// Compiles on new threads, since a thread of a pool could pick up other work that waits for this race.
-    fn compile_all(&self, configs: &[ConfigValues]) -> Vec<Result<Prepared>> {
+    /// The configs that compile and fit. A full tuning has no budget.
+    fn entrants<'c>(&self, configs: &'c [ConfigValues]) -> Result<Vec<Entrant<'c>>> {
+        let has_budget = self.tuner.device.0.settings.tune != Tune::Full;
+        let mut entrants = Vec::new();
+        for most in MAX_INSTRUCTIONS.into_iter().filter(|&most| has_budget || most == usize::MAX) {
+            entrants.clear();
+            let deadline = has_budget.then(|| Instant::now() + COMPILE_BUDGET);
+            for (config, prepared) in configs.iter().zip(self.compile_all(configs, most, deadline))
+            {
+                let Some(prepared) = unless_too_large(prepared)? else { continue };
+                if prepared.scratch_bytes <= self.buffers.spare_bytes {
+                    entrants.push((config, prepared));
+                }
+            }
+            if entrants.len() >= configs.len().min(2) {
+                break;
+            }
+        }
+        Ok(entrants)
+    }
+
+    /// Compiles the first configs, as many as there is time for. It does so on new threads, since a thread of a pool
+    /// could pick up other work that waits for this race.
+    fn compile_all(
+        &self,
+        configs: &[ConfigValues],
+        max_instructions: usize,
+        deadline: Option<Instant>,
+    ) -> Vec<Result<Prepared>> {
         let Tuner { device, trace, binding, .. } = *self.tuner;
         let progress = &self.progress;
         let next = AtomicUsize::new(0);
+        let ready = AtomicUsize::new(0);
         let compile = |index: usize| {
             let variant = device.0.variant(trace, &binding.facts, &configs[index]);
-            let prepared = device.0.prepare(&variant, &binding.values, Demand::Fitting);
+            let demand = Demand::Trial(max_instructions);
+            let prepared = device.0.prepare(&variant, &binding.values, demand);
+            ready.fetch_add(usize::from(prepared.is_ok()), Ordering::Relaxed);
             progress.advance();
             (index, prepared)
         };
-        let work = || {
-            let indices = iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-            indices.take_while(|&index| index < configs.len()).map(compile).collect::<Vec<_>>()
+        // Only the driver's compiler is slow.
+        let deadline = deadline.filter(|_| self.tuner.is_on_real_gpu());
+        let take_next = || {
+            let is_late = deadline.is_some_and(|deadline| Instant::now() > deadline);
+            let may_start = !is_late || ready.load(Ordering::Relaxed) < 2;
+            may_start.then(|| next.fetch_add(1, Ordering::Relaxed)).filter(|&it| it < configs.len())
         };
+        let work = || iter::from_fn(take_next).map(compile).collect::<Vec<_>>();
         let threads = thread::available_parallelism().map_or(1, usize::from).min(configs.len());
         let mut compiled = thread::scope(|scope| {
             let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
@@ -164,12 +223,11 @@ impl Race<'_, '_> {
 
     fn candidate<'c>(
         &self,
-        config: &'c ConfigValues,
-        prepared: &Prepared,
+        (config, prepared): &Entrant<'c>,
+        launches: usize,
         workspace: Workspace,
     ) -> Result<Candidate<'c>> {
         let device = self.tuner.device;
-        let launches = self.launches_per_timing();
         let sets = self.buffers.sets.iter().cycle().take(launches);
         let mut commands: Vec<_> =
             sets.flat_map(|words| prepared.commands(|index| words[index], workspace)).collect();
@@ -184,16 +242,29 @@ impl Race<'_, '_> {
             only.programs = programs;
         }
         let sequence = device.0.backend.sequence(commands)?;
-        Ok(Candidate { config, sequence, scale, times: Vec::new() })
+        Ok(Candidate { config, sequence, scale, first_micros: 0.0, times: Vec::new() })
     }
 
-    fn launches_per_timing(&self) -> usize {
+    fn launches_per_timing(
+        &self,
+        first: Option<&Entrant<'_>>,
+        workspace: Workspace,
+    ) -> Result<usize> {
         let sets = self.buffers.sets.len();
         // A kernel that works in place gets each set just once, since it may not accept its own output.
-        if self.tuner.device.is_cpu() || !self.buffers.in_place.is_empty() {
-            return sets;
-        }
-        ((GPU_TIMING_MICROS / self.expected_micros) as usize).clamp(sets, MAX_SETS)
+        let launches = match self.tuner.device.is_cpu() || !self.buffers.in_place.is_empty() {
+            true => sets,
+            false => ((GPU_TIMING_MICROS / self.expected_micros) as usize).clamp(sets, MAX_SETS),
+        };
+        // The cost model may be far out, so unless it expects a very short timing, one launch is measured.
+        let may_be_long =
+            launches > 1 && launches as f64 * self.expected_micros > GPU_TIMING_MICROS;
+        let Some(first) = first.filter(|_| may_be_long) else { return Ok(launches) };
+        let Some(single) = unless_too_large(self.candidate(first, 1, workspace))? else {
+            return Ok(launches);
+        };
+        let micros = self.time(&single)?.min(self.time(&single)?);
+        Ok(((LONGEST_TIMING_MICROS / micros) as usize).clamp(1, launches))
     }
 
     fn programs_per_cpu_timing(&self, all: u32) -> u32 {
@@ -216,8 +287,10 @@ impl Race<'_, '_> {
         let outputs = if all_programs_run { &self.buffers.outputs[..] } else { &[] };
         let comparison = Comparison::new(self.queue, tuner.request, outputs, Extent::Windows)?;
         let mut samples = Vec::new();
-        for candidate in candidates.iter() {
-            samples.push(comparison.sample(|| self.time(candidate).map(drop))?);
+        for candidate in candidates.iter_mut() {
+            let mut micros = 0.0;
+            samples.push(comparison.sample(|| self.time(candidate).map(|time| micros = time))?);
+            candidate.first_micros = micros;
             self.progress.advance();
         }
         let verdict = comparison.judge(&samples);

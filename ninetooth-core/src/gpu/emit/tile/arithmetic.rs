@@ -108,6 +108,9 @@ impl TileEmitter<'_> {
             (Operator::Add, _) => (Opcode::Add, ty),
             (Operator::Sub, _) => (Opcode::Sub, ty),
             (Operator::Mul, _) => (Opcode::Mul, ty),
+            (Operator::MulWide, &[a, b]) => {
+                return self.emitter.compute(Opcode::MulAddWide, ty, &[a, b, ZERO]);
+            }
             (Operator::Div, _) => (Opcode::Div, ty),
             (Operator::Min, _) => (Opcode::Min, ty),
             (Operator::Max, _) => (Opcode::Max, ty),

@@ -24,6 +24,14 @@ impl<'a> TileEmitter<'a> {
         let operands: Vec<_> =
             operands.iter().map(|&operand| self.value(operand, &layout)).collect();
         let (vectors, guards) = self.vectors(statement, access, access_layout, true);
+        if self.program.tensors[access.tensor].is_in_shared_memory() {
+            let ty = if dtype.is_float() { type_of(dtype) } else { Type::Unsigned(dtype.bits()) };
+            for Vector { whole, address, registers, .. } in vectors {
+                let sources = [address, operands[0][registers[0]]];
+                self.emitter.emit(whole, Opcode::SharedAdd, ty, &[], &sources);
+            }
+            return;
+        }
         if access_layout.contiguity.width > 1 {
             return self.add_vectors(&vectors, &guards, dtype, &operands[0]);
         }

@@ -150,21 +150,25 @@ impl<'a> TileEmitter<'a> {
         } else {
             Space::Global
         };
+        // A tensor in shared memory has no vectors, so there is an offset for each point.
+        let in_shared_memory = self.program.tensors[access.tensor]
+            .is_in_shared_memory()
+            .then(|| self.shared_addresses(statement, access, layout, &offsets));
         let places: FxHashMap<_, _> = points.iter().zip(0..).collect();
         let mut vectors = Vec::new();
         let firsts = points.iter().filter(|&point| point & within.support() == 0);
         for (&first, offset) in firsts.zip(offsets) {
             let registers: Vec<usize> =
                 within.image().map(|element| places[&(first | element)]).collect();
-            let (address, offset) = self.address(access.tensor, &offset);
+            let (address, memory) = match &in_shared_memory {
+                Some(addresses) => addresses[vectors.len()],
+                None => {
+                    let (address, offset) = self.address(access.tensor, &offset);
+                    (address, Memory { space, offset })
+                }
+            };
             let (whole, straddles) = self.coverage(&guards, &registers);
-            vectors.push(Vector {
-                registers,
-                address,
-                memory: Memory { space, offset },
-                whole,
-                straddles,
-            });
+            vectors.push(Vector { registers, address, memory, whole, straddles });
         }
         (vectors, guards)
     }

@@ -2,7 +2,7 @@
 
 use super::TileEmitter;
 use crate::gpu::thread::{Opcode, TRUE, Type};
-use crate::ir::{Block, Statement};
+use crate::ir::{Block, Home, Op, Statement};
 
 /// Up to this many hazards are simply listed.
 const SHORT_LIST: usize = 32;
@@ -23,6 +23,9 @@ impl<'a> Hazards<'a> {
 impl<'a> TileEmitter<'a> {
     /// Puts a barrier before an access if another thread may have touched its elements.
     pub(super) fn order(&mut self, statement: &'a Statement) {
+        if self.home(statement) == Some(Home::Cluster) {
+            return self.order_in_cluster(statement);
+        }
         self.shorten_hazards();
         if self.hazards.0.iter().any(|earlier| self.conflict(earlier, statement)) {
             self.barrier();
@@ -49,12 +52,20 @@ impl<'a> TileEmitter<'a> {
             let mut kinds = Vec::new();
             self.hazards.0.retain(|statement| {
                 let place = statement.op.access().map(|access| (access.tensor, access.owner));
-                let kind = (place, statement.op.writes(), &self.layouts.access(statement).layout);
+                let kind = (
+                    place,
+                    std::mem::discriminant(&statement.op),
+                    &self.layouts.access(statement).layout,
+                );
                 let is_new = !kinds.contains(&kind);
                 kinds.extend(is_new.then_some(kind));
                 is_new
             });
         }
+    }
+
+    fn home(&self, statement: &Statement) -> Option<Home> {
+        Some(self.program.tensors[statement.op.access()?.tensor].home)
     }
 
     fn conflict(&self, earlier: &Statement, later: &Statement) -> bool {
@@ -66,7 +77,11 @@ impl<'a> TileEmitter<'a> {
             let both_write = earlier.op.writes() && later.op.writes();
             first == second && (both_write || first.spread.replica_bits() == 0)
         };
+        // The atomics on a block's own tensor are additions whose results are unused.
+        let commute = self.home(later) == Some(Home::Block)
+            && [earlier, later].iter().all(|statement| matches!(statement.op, Op::Atomic(..)));
         a.tensor == b.tensor
+            && !commute
             && (earlier.op.writes() || later.op.writes())
             && !(a.owner.is_some() && a.owner == b.owner && by_the_same_threads())
     }

@@ -14,6 +14,7 @@ mod index;
 mod pairs;
 mod reduce;
 mod shared;
+mod shared_tensors;
 mod temporaries;
 
 use std::rc::Rc;
@@ -36,6 +37,7 @@ use crate::layout::{Layout, Points};
 use crate::symbolic::{Expr, Var};
 use crate::target::Arch;
 use bit_fields::BitField;
+use shared_tensors::ClusterState;
 use temporaries::Allocator;
 
 pub struct TileEmitter<'a> {
@@ -66,6 +68,7 @@ pub struct TileEmitter<'a> {
     locals: FxHashMap<Operand, Var>,
     temporaries: Allocator,
     open_loops: usize,
+    cluster: ClusterState,
 }
 
 /// The threads that run a program together.
@@ -136,6 +139,7 @@ impl<'a> TileEmitter<'a> {
             locals: FxHashMap::default(),
             temporaries: Allocator::at(temporaries),
             open_loops: 0,
+            cluster: ClusterState::Settled,
         }
     }
 

@@ -1,0 +1,114 @@
+//! Turns `argmax` and `argmin` into two plain reductions: the extreme, and the least index that has it.
+//!
+//! The trace has one reduction of pairs, whose closure takes 14 operations for each element, and the keys of kernels
+//! depend on that. These take 6, and the first is shared with an `amax` or `amin` of the same tile.
+
+use rustc_hash::FxHashMap;
+
+use crate::Target;
+use crate::element::{DType, Operator};
+use crate::ir::*;
+use crate::symbolic::Expr;
+
+pub fn expand(function: Function, target: Target) -> Function {
+    let is_one = |statement: &&Statement| match &statement.op {
+        Op::Reduce { inputs, combine, .. } => {
+            inputs.len() == 2 && extreme(combine, function.ty(inputs[1]).dtype).is_some()
+        }
+        _ => false,
+    };
+    if !function.statements().iter().any(is_one) {
+        return function;
+    }
+    let mut function = rewrite(&function, &ArgExtremes { target });
+    share_reductions(&mut function.body, &function.types);
+    function
+}
+
+struct ArgExtremes {
+    target: Target,
+}
+
+impl Pass for ArgExtremes {
+    fn expand(&self, builder: &mut Builder, op: &Op, _: &[Expr]) -> Option<Vec<Value>> {
+        let Op::Reduce { axis, inputs, combine } = op else { return None };
+        let &[values, indices] = &inputs[..] else { return None };
+        let best = builder.reduce(extreme(combine, builder.dtype(indices))?, *axis, values);
+        let is_float = builder.dtype(values).is_float();
+        let first_best = |builder: &mut Builder, may_be_nan: bool| {
+            let mut is_best = builder.map(Operator::Equal, &[values, best]);
+            // If any element is NaN, so is the extreme, which then equals none.
+            if may_be_nan {
+                let is_nan = is_nan(builder, values);
+                is_best = builder.map(Operator::Or, &[is_best, is_nan]);
+            }
+            let none = builder.constant(DType::U32, u32::MAX.into(), &[]);
+            let candidates = builder.select(is_best, indices, none);
+            builder.reduce(Operator::Min, *axis, candidates)
+        };
+        if !is_float || self.target != Target::Cpu {
+            return Some(vec![best, first_best(builder, is_float)]);
+        }
+        // A branch costs the CPU less than the three passes that it spares.
+        let shape = builder.shape(best);
+        let mut any = best;
+        for axis in (0..shape.len()).filter(|&axis| !shape[axis].is(1)) {
+            any = builder.reduce(Operator::Max, axis, any);
+        }
+        let any = builder.remap(any, vec![0.into(); shape.len()], &[]);
+        let condition = is_nan(builder, any);
+        let [then, otherwise] = [true, false].map(|may_be_nan| {
+            builder.open(Region::Branch, &[]);
+            let index = first_best(builder, may_be_nan);
+            builder.close(vec![index])
+        });
+        let ty = TileType::new(DType::U32, &shape);
+        Some(vec![best, builder.push(Op::If { condition, then, otherwise }, &[ty])[0]])
+    }
+}
+
+fn is_nan(builder: &mut Builder, value: Value) -> Value {
+    let is_number = builder.map(Operator::Equal, &[value, value]);
+    builder.map(Operator::Not, &[is_number])
+}
+
+/// The operator whose result a closure picks with its index, if it is that of `Tile::argmax` or `Tile::argmin`.
+fn extreme(combine: &Block, index_type: DType) -> Option<Operator> {
+    (index_type == DType::U32 && combine.statements.len() <= 16).then_some(())?;
+    let mut texts: FxHashMap<Value, String> =
+        combine.parameters.iter().copied().zip(["a", "i", "b", "j"].map(String::from)).collect();
+    for statement in &combine.statements {
+        let Op::Map(operator, operands) = &statement.op else { return None };
+        let operands = operands.iter().map(|operand| texts.get(operand).cloned());
+        let operands = operands.collect::<Option<Vec<_>>>()?.join(",");
+        // A closure that reuses its values again and again is some other one.
+        (operands.len() < 256).then_some(())?;
+        texts.insert(statement.results[0], format!("{operator:?}({operands})"));
+    }
+    let is_picked_by = |[first_wins, second_wins]: [&str; 2]| {
+        let wins = format!("Or(Less({first_wins}),And(Not(Equal(a,a)),Equal(b,b)))");
+        let loses = format!("Or(Less({second_wins}),And(Not(Equal(b,b)),Equal(a,a)))");
+        let keeps = format!("Or({wins},And(Not({loses}),Less(i,j)))");
+        let expected = ["a,b", "i,j"].map(|sides| format!("Select({keeps},{sides})"));
+        combine.yields.iter().map(|yielded| texts.get(yielded)).eq(expected.iter().map(Some))
+    };
+    let closures = [(["b,a", "a,b"], Operator::Max), (["a,b", "b,a"], Operator::Min)];
+    closures.into_iter().find(|&(order, _)| is_picked_by(order)).map(|(_, operator)| operator)
+}
+
+/// Replaces a reduction that its block has already made with a copy, which the next pass folds away.
+fn share_reductions(block: &mut Block, types: &[TileType]) {
+    let mut known = FxHashMap::default();
+    for statement in &mut block.statements {
+        if let Op::Reduce { axis, inputs, combine } = &statement.op
+            && let Some([operator]) = combine.separate_operators().as_deref()
+        {
+            let result = statement.results[0];
+            let first = *known.entry((*axis, inputs[0], *operator)).or_insert(result);
+            if first != result {
+                statement.op = Op::Map(Operator::Bitcast(types[result.0].dtype), vec![first]);
+            }
+        }
+        statement.op.blocks_mut().into_iter().for_each(|inner| share_reductions(inner, types));
+    }
+}
