@@ -101,7 +101,11 @@ fn topk_of_a_long_row_keeps_ties_and_nan_in_order() {
             // Most groups have only the value that comes last, and the ragged one at the end has the best.
             let last = if largest { f64::NEG_INFINITY } else { f64::NAN };
             let value = |at: usize| {
-                if at % 1050 == 0 { (at as f64).copysign(f64::from(largest) - 0.5) } else { last }
+                if at.is_multiple_of(1050) {
+                    (at as f64).copysign(f64::from(largest) - 0.5)
+                } else {
+                    last
+                }
             };
             let sparse = tensor::<f32>(device, &[1, 2101], (0..).map(value))?;
             assert_starts(alloc::topk(&sparse, 7, 1, largest)?, &sparse, settings)?;

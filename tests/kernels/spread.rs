@@ -143,7 +143,9 @@ fn scans_keep_their_order_across_parts() {
             // Each element is the map `h -> 3 h + x`, and maps do not commute.
             let identity = (scalar(1), scalar(0));
             let (_, state) =
-                scan((x * 0 + 3, x), -1, identity, |(a, b), (c, d)| (a * c, b * c + d));
+                scan((full(x.shape(), 3).keep(x.exists()), x), -1, identity, |(a, b), (c, d)| {
+                    (a * c, b * c + d)
+                });
             filtered.at(0).store(state);
         });
     }
@@ -251,13 +253,13 @@ fn long_rows_get_clusters_and_few_rows_get_more_programs() -> Result<()> {
 fn a_block_size_that_a_kernel_bounds_stays_within_its_bound() -> Result<()> {
     #[kernel]
     fn row_sums(#[shape(m, _)] x: &Tensor<f32>, #[shape(m)] out: &mut Tensor<f32>) {
-        let block = block_size_in("block", 16..=32768);
+        let _ = block_size_in("block", 16..=32768);
         apply((rows(x), each_row(out)), |x, out| {
             let mut sum = zeros::<f32>(());
             for i in 0..x.size(0) {
                 sum += x.at(i).load();
             }
-            out.store(sum.sum(-1) + block * 0);
+            out.store(sum.sum(-1));
         });
     }
     let device = Device::offline("sm_90a")?;

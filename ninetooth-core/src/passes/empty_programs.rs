@@ -7,10 +7,10 @@ use rustc_hash::FxHashSet;
 
 use crate::element::DType;
 use crate::ir::{Block, Function, Op, Statement, TileType, Value, named_values, names_element};
-use crate::symbolic::{Expr, Var};
+use crate::symbolic::{Binary, Expr, Node, Var};
 
 /// `written` says for each tensor whether the program writes it.
-pub fn skip(function: &mut Function, written: &[bool]) {
+pub fn skip(function: &mut Function, grid: &[Expr], written: &[bool]) {
     let early = early_scalars(function, written);
     let is_decisive = |guard: &&Expr| {
         let named = named_values(guard);
@@ -20,8 +20,12 @@ pub fn skip(function: &mut Function, written: &[bool]) {
     };
     let writes = function.statements().into_iter().filter(|statement| statement.op.writes());
     let guards = writes.filter_map(|statement| statement.op.access()).map(|access| &access.guards);
-    let of_each =
-        guards.map(|guards| guards.iter().filter(is_decisive).cloned().reduce(|a, b| a.minimum(b)));
+    let decide =
+        |guards: &[Expr]| guards.iter().filter(is_decisive).cloned().reduce(|a, b| a.minimum(b));
+    let of_each = guards.map(|guards| {
+        let of_tiles = || guards.iter().filter_map(|guard| of_flattened_tile(guard, grid));
+        decide(guards).or_else(|| decide(&Vec::from_iter(of_tiles())))
+    });
     let Some(of_each) = of_each.collect::<Option<Vec<_>>>() else { return };
     let Some(any) = of_each.into_iter().reduce(|a, b| a.maximum(b)) else { return };
 
@@ -45,6 +49,34 @@ pub fn skip(function: &mut Function, written: &[bool]) {
         before.push(Statement { site, ..Statement::detached(results, op) });
     }
     function.body.statements = before;
+}
+
+/// A jagged dimension that was flattened with the next one has a guard for each element, `last - row / group >= 0`, and
+/// none for its tiles. This is that of a tile's first row, as a bound on the program's place along one axis.
+fn of_flattened_tile(guard: &Expr, grid: &[Expr]) -> Option<Expr> {
+    let (row, group) =
+        guard.terms().iter().find_map(|term| match (&term.factors[..], term.coefficient) {
+            ([quotient], -1) => match quotient.node() {
+                Node::Binary(Binary::Div, row, group) if names_element(row) => {
+                    Some((row, group.as_constant()?))
+                }
+                _ => None,
+            },
+            _ => None,
+        })?;
+    let last = guard + row.floor_div(group);
+    let first_row =
+        row.substitute(&|symbol| matches!(symbol.var, Var::Element(_)).then(|| 0.into()));
+    (row - &first_row).is_non_negative().then_some(())?;
+    grid.iter().enumerate().find_map(|(axis, programs)| {
+        // The algebra takes whole groups out of the quotient.
+        let (groups, last) = last.linear_in(Var::Program(axis))?;
+        let (rows, start) = first_row.linear_in(Var::Program(axis))?;
+        let rows = (rows - groups * group).as_constant().filter(|&rows| rows > 0 && start.is(0))?;
+        // Within these bounds, the product is no larger than the rows of the grid.
+        let length = (last + 1).bounded(0, (programs * rows).ceil_div(group));
+        Some((length * group).ceil_div(rows) - Expr::index(Var::Program(axis), programs) - 1)
+    })
 }
 
 /// The scalars that can be had before anything else runs.

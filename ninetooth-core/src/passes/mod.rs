@@ -69,7 +69,7 @@ fn simplify_dots(program: &Program, target: Target) -> Cow<'_, Program> {
     let mut function = rewrite(&function, &absorb::Absorb { written: &written });
     accumulate::accumulate(&mut function);
     carried_masks::move_out_of_loops(&mut function);
-    empty_programs::skip(&mut function, &written);
+    empty_programs::skip(&mut function, &program.grid, &written);
     if matches!(target, Target::Gpu(arch) if arch.has(Feature::Tma)) {
         unobserved::unmask(&mut function, tensors, &written);
     }

@@ -97,8 +97,10 @@ macro_rules! by_size {
 pub fn scatter(written: Written<'_, '_>, tensor: Tensor<'_>, tile: Bytes<'_>) -> Result<()> {
     fn typed_scatter<T: Pod>(written: Written<'_, '_>, memory: [Bytes<'_>; 2]) -> Result<()> {
         let [tensor, tile] = memory.map(memory::typed::<T>);
-        let store =
-            |index, position| Ok(element(tensor, position)?.set(element(tile, index)?.get()));
+        let store = |index, position| {
+            element(tensor, position)?.set(element(tile, index)?.get());
+            Ok(())
+        };
         let Some(indexed) = written.walk.indexed().filter(|_| written.mask.is_none()) else {
             return written.for_each(store);
         };

@@ -95,6 +95,12 @@ impl Allocation {
         self.span(byte, 1).map(drop)
     }
 
+    /// Gives bytes that nothing has written all ones, which is NaN in every float.
+    pub fn poison_unwritten(&mut self, start: usize, size: usize) -> Result<()> {
+        self.span(start, size)?.iter_mut().for_each(|byte| byte.value = byte.value.or(Some(0xff)));
+        Ok(())
+    }
+
     pub fn read(&mut self, start: usize, size: usize, by: Accessor) -> Result<u64> {
         self.span(start, size)?.iter_mut().rev().try_fold(0, |bits, byte| {
             ensure!(

@@ -15,6 +15,8 @@ use crate::{Result, ensure, error};
 pub struct Transfers {
     /// The bytes that `cp.async` has written and that no mbarrier tracks yet.
     copies: Vec<Range<usize>>,
+    /// The phases that track its earlier `cp.async`s. Any later arrival waits for those copies too.
+    tracked: Clock,
     /// Groups of TMA stores are numbered from 1. This is the last that contains a store.
     last_store_group: u32,
     committed_groups: u32,
@@ -131,15 +133,14 @@ impl Cluster<'_> {
             }
             CpAsync(bytes) => self.cp_async(warp, lane, bytes, inputs)?,
             CpAsyncMbarrierArrive => {
-                let agent = Agent {
-                    asynchronous: false,
-                    ..self.tracked_by(self.find_mbarrier(block, inputs[0])?)
-                };
-                self.warps[warp]
-                    .transfers
-                    .copies
-                    .drain(..)
-                    .for_each(|span| self.shared[block].attribute(span, agent));
+                let barrier = self.find_mbarrier(block, inputs[0])?;
+                let agent = Agent { asynchronous: false, ..self.tracked_by(barrier) };
+                let Transfers { copies, tracked, .. } = &mut self.warps[warp].transfers;
+                self.mbarriers[barrier].arrived.join(tracked);
+                for span in copies.drain(..) {
+                    self.shared[block].attribute(span, agent);
+                    tracked.see(agent.number, agent.time);
+                }
             }
             CpAsyncWaitAll => {
                 let number = threads_of(warp);
@@ -225,9 +226,12 @@ impl Cluster<'_> {
         let barrier = self.find_mbarrier(block, inputs[2])?;
         let by = self.tracked_by(barrier);
         for element in &elements {
-            let bits = element
-                .global_address
-                .map_or(Ok(0), |address| self.load(warp, lane, Space::Global, address, size))?;
+            let bits = element.global_address.map_or(Ok(0), |address| {
+                // A box may cover rows that nothing observes.
+                let (allocation, start) = self.global.find(address)?;
+                allocation.poison_unwritten(start, size)?;
+                self.load(warp, lane, Space::Global, address, size)
+            })?;
             self.shared[block].write(
                 element.shared_address,
                 size,

@@ -25,6 +25,10 @@ pub struct BitField {
 }
 
 impl BitField {
+    fn whole(word: Register) -> BitField {
+        BitField { word, sources: std::array::from_fn(|bit| Some(bit as u8)), flips: 0 }
+    }
+
     fn masked(mut self, mask: u32) -> BitField {
         (0..32).filter(|bit| mask >> bit & 1 == 0).for_each(|bit| self.sources[bit] = None);
         BitField { flips: self.flips & mask, ..self }
@@ -83,11 +87,7 @@ impl TileEmitter<'_> {
     ) {
         if dtype.is_integer() && dtype.size() < 4 && words[0].class == Class::B32 {
             for (&word, elements) in words.iter().zip(elements.chunks(4 / dtype.size())) {
-                let whole = BitField {
-                    word,
-                    sources: std::array::from_fn(|bit| Some(bit as u8)),
-                    flips: 0,
-                };
+                let whole = BitField::whole(word);
                 for (place, &element) in (0..).zip(elements) {
                     let field = whole.shifted(-place * dtype.bits() as i32).masked(low_bits(dtype));
                     self.bit_fields.insert(element, field);
@@ -110,7 +110,15 @@ impl TileEmitter<'_> {
             [value] => (value, None),
             _ => return None,
         };
-        let field = self.bit_fields.get(&value).filter(|_| dtype.is_integer())?;
+        // A `bitcast` to 16 bits takes the halves of a word in this way.
+        let halved = match (operator, dtype, value, other) {
+            (Operator::Convert(DType::U16), DType::U32, Operand::Register(word), _)
+            | (Operator::Shr, DType::U32, Operand::Register(word), Some(Immediate(16))) => {
+                Some(BitField::whole(word))
+            }
+            _ => None,
+        };
+        let field = self.bit_fields.get(&value).or(halved).filter(|_| dtype.is_integer())?;
         let is_natural = !dtype.is_signed() || field.support() >> (dtype.bits() - 1) == 0;
         let amount = |constant: u64| (constant % u64::from(dtype.bits())) as i32;
         let (result, to) = match (operator, other) {
