@@ -16,9 +16,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from torch import Tensor
-
 from peers import DTYPES, GATED, ROTATION_BYTES, Row, Run, describe, microseconds
+from torch import Tensor
 
 ACTIVATIONS = [*GATED, "gelu_new", "gelu_fast", "gelu_quick"]
 

@@ -28,10 +28,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import triton_peers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-import triton_peers
 from turns import ask
 
 Run = Callable[..., Tensor]

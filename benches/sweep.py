@@ -27,7 +27,6 @@ from typing import Any, Protocol
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
-
 from turns import ask
 
 Row = dict[str, Any]

@@ -6,11 +6,10 @@ import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import peers
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-import peers
 
 Row = dict[str, Any]
 Array = Any

@@ -85,6 +85,7 @@ pub mod __private {
 #[doc = include_str!("../docs/recipes.md")]
 #[doc = include_str!("../docs/language.md")]
 #[doc = include_str!("../docs/operators.md")]
+#[doc = include_str!("../docs/models.md")]
 #[doc = include_str!("../docs/debugging.md")]
 #[doc = include_str!("../docs/fast.md")]
 #[doc = include_str!("../docs/serving.md")]

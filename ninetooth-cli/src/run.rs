@@ -70,7 +70,8 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
     let convert = |(array, input): (Array, &&str)| {
         let is_integer = !array.dtype.is_float() && array.dtype != DType::Bool;
         ensure!(
-            is_integer || fixed_type(input).is_none_or(|dtype| dtype == DType::Bool),
+            is_integer
+                || fixed_type(input).is_none_or(|dtype| dtype == DType::Bool || dtype.is_float()),
             "{name}: `{input}` must hold integers, not {}",
             array.dtype
         );
@@ -79,14 +80,14 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
             // `false`.
             return Array::from(ops::alloc::log(array.cast(DType::F32)?.get::<f32>()?)?).to(dtype);
         }
-        if *input == "packed" {
+        if fixed_type(input) == Some(DType::U8) {
             return packed_bytes(array).with_context(|| format!("{name}: `{input}`"));
         }
         array.to(fixed_type(input).unwrap_or(dtype))
     };
     let inputs =
         arrays.into_iter().zip(operator.input_names()).map(convert).collect::<Result<_>>()?;
-    let mut call = Invocation { inputs, outputs: Vec::new(), settings: &settings };
+    let mut call = Invocation::new(inputs, &settings);
     operator.invoke(&mut call)?;
 
     let mut report = String::new();

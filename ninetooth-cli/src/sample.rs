@@ -55,7 +55,7 @@ impl Subject {
 
     pub fn invoke(&self, inputs: Vec<Array>) -> Result<()> {
         let settings = &self.settings()?;
-        self.operator()?.invoke(&mut Invocation { inputs, outputs: Vec::new(), settings })
+        self.operator()?.invoke(&mut Invocation::new(inputs, settings))
     }
 
     fn settings(&self) -> Result<Settings> {
@@ -92,6 +92,22 @@ pub fn random_inputs(
             "lengths" => vec![workload[3] as i64; count],
             "query_offsets" | "key_offsets" => {
                 (0..count).map(|at| (at * workload[1] / workload[0].max(1)) as i64).collect()
+            }
+            "offsets" => operators::offsets(operator.name, workload, count - 1),
+            "positions" | "seeds" => (0..count as i64).collect(),
+            "experts" => operators::choices(workload, seed),
+            "x_fp8" | "weight_fp8" => {
+                return Ok(random_tensor::<F8E4M3>(device, &shape, seed)?.into());
+            }
+            // Small bytes make finite scales.
+            "blocks" => {
+                let masks = Tensor::from_slice(device, [1], &[0x1fu8])?;
+                return Ok(
+                    ops::alloc::bitand(&random_tensor(device, &shape, seed)?, &masks)?.into()
+                );
+            }
+            "log_decay" => {
+                return Ok(Tensor::from_slice(device, shape, &vec![-0.03f32; count])?.into());
             }
             _ => {
                 let dtype = fixed_type(name).unwrap_or(dtype);

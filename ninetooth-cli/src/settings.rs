@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ninetooth::Number;
-use ninetooth::ops::{Attention, Conv, Conv1d, Pool};
+use ninetooth::ops::{Attention, Conv, Conv1d, GgufType, PagedAttention, Pool, Sampling};
 
 pub struct Settings(Vec<(&'static str, String)>);
 
@@ -78,6 +78,40 @@ impl Settings {
         } else {
             usual.scale(self.get("scale")?)
         })
+    }
+
+    pub fn paged_attention(&self) -> Result<PagedAttention> {
+        let mut settings = PagedAttention::default();
+        if self.text("scale") != "1/sqrt(dim)" {
+            settings = settings.scale(self.get("scale")?);
+        }
+        if self.text("window") != "none" {
+            settings = settings.window(self.get("window")?);
+        }
+        if self.text("soft_cap") != "none" {
+            settings = settings.soft_cap(self.get("soft_cap")?);
+        }
+        Ok(settings)
+    }
+
+    pub fn sampling(&self) -> Result<Sampling> {
+        let sampling = Sampling::default().temperature(self.get("temperature")?);
+        Ok(sampling.top_k(self.get("top_k")?).top_p(self.get("top_p")?).min_p(self.get("min_p")?))
+    }
+
+    pub fn gguf_type(&self) -> Result<GgufType> {
+        use GgufType::*;
+        self.one_of("type", &[Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4])
+    }
+
+    /// The variant that a setting names, in any case.
+    pub fn one_of<V: Copy + std::fmt::Debug>(&self, name: &str, variants: &[V]) -> Result<V> {
+        let text = self.text(name);
+        let named =
+            variants.iter().find(|variant| format!("{variant:?}").eq_ignore_ascii_case(text));
+        named
+            .copied()
+            .with_context(|| format!("`{name}` cannot be {text:?}: it is one of {variants:?}"))
     }
 
     pub fn conv(&self) -> Result<Conv> {

@@ -1,13 +1,16 @@
 //! The operators of [`ops`], in a form that allocates and returns row-major outputs.
 //! `fused_add_rms_norm`, `kv_cache_append`, `scatter` and `index_add` work in place, and so have no
-//! such form.
+//! such form. Those with a `state` still update it in place.
 
 use super::adaptive_pool::adaptive_shape;
 use super::copy::concat_shape;
 use super::dims::{move_to_last, shape_error};
 use super::elementwise::{binary_table, unary_table};
 use super::sort::sorted_shape;
-use crate::ops::{self, Attention, Conv, Conv1d, Epilogue, PagedCache, Pool, Sequences};
+use crate::ops::{
+    self, Attention, Conv, Conv1d, DeltaInputs, Epilogue, Fp8, PagedAttention, PagedCache, Pool,
+    Quantised, Routing, Sampling, Scaling, Sequences, Weights,
+};
 use crate::prelude::*;
 use crate::{Atomic, Logical, Result};
 
@@ -80,6 +83,20 @@ allocating! {
         settings: Attention) -> T, with_last_size(q, v.shape().last());
     decode_attention[T: Float, I: Integer](q, cache: &PagedCache<'_, T, I>, settings: Attention) -> T,
         with_last_size(q, cache.values.shape().last());
+    paged_attention[T: Float, C: Float, I: Integer](q, offsets: &Tensor<I>, cache: &PagedCache<'_, C, I>,
+        sinks: Option<&Tensor<f32>>, settings: PagedAttention) -> T, with_last_size(q, cache.values.shape().last());
+    rope_at[T: Float, U: Float, I: Integer](x, positions: &Tensor<I>, sin: &Tensor<U>, cos: &Tensor<U>) -> T, x.shape();
+    rope_interleaved_at[T: Float, U: Float, I: Integer](x, positions: &Tensor<I>, sin: &Tensor<U>, cos: &Tensor<U>) -> T,
+        x.shape();
+    grouped_mm[T: Float, I: Integer](x, weight: &Tensor<T>, offsets: &Tensor<I>) -> T, product_shape(x, weight.shape());
+    linear_quantised[T: Float](x, weight: &Quantised) -> T, product_shape(x, weight.shape());
+    grouped_mm_quantised[T: Float, I: Integer](x, weight: &Quantised, offsets: &Tensor<I>) -> T,
+        product_shape(x, weight.shape());
+    moe[T: Float, I: Integer](x, ids: &Tensor<I>, weights: &Tensor<f32>, gate_and_up: &Weights<T>, down: &Weights<T>) -> T,
+        x.shape();
+    sample[T: Float, I: Integer](logits, seeds: &Tensor<I>, settings: Sampling) -> i64, seeds.shape();
+    causal_conv1d[T: Float, I: Integer](x, weight: &Tensor<T>, bias: Option<&Tensor<T>>, offsets: &Tensor<I>, silu: bool,
+        state: &mut Tensor<T>) -> T, x.shape();
     copy[T: Element](x) -> T, x.shape();
     transpose[T: Element](x) -> T, x.transpose(-2, -1)?.shape();
     sum[T: Number](x, dim: Option<isize>) -> T, reduced_shape(x, dim)?;
@@ -161,6 +178,84 @@ pub fn bincount<I: Integer, T: Atomic>(
 pub fn concat<T: Element>(parts: &[&Tensor<T>], dim: isize) -> Result<Tensor<T>> {
     let shape = concat_shape(parts, dim)?;
     filled(parts[0], shape, |out| ops::concat(parts, dim, out))
+}
+
+/// As [`ops::route()`]: the `top` ids of each token, and their weights.
+pub fn route<T: Float>(
+    logits: &Tensor<T>,
+    bias: Option<&Tensor<f32>>,
+    top: usize,
+    routing: Routing,
+) -> Result<(Tensor<i32>, Tensor<f32>)> {
+    let shape = with_last_size(logits, Some(&top));
+    let mut weights = Tensor::empty(logits.device(), &shape)?;
+    Ok((
+        filled(logits, shape, |ids| ops::route(logits, bias, routing, ids, &mut weights))?,
+        weights,
+    ))
+}
+
+/// As [`ops::quantise_fp8()`]. The scales of [`Scaling::Group`] are column-major, as the products load them fastest.
+pub fn quantise_fp8<T: Float>(x: &Tensor<T>, scaling: Scaling) -> Result<Fp8> {
+    let mut out = Fp8::empty(x.device(), x.shape(), scaling)?;
+    ops::quantise_fp8(x, &mut out).map(|()| out)
+}
+
+/// As [`ops::linear_fp8()`].
+pub fn linear_fp8<T: Float>(x: &Fp8, weight: &Fp8) -> Result<Tensor<T>> {
+    let shape = product_shape(&x.values, weight.values.shape());
+    filled(&x.values, shape, |out| ops::linear_fp8(x, weight, out))
+}
+
+/// As [`ops::grouped_mm_fp8()`].
+pub fn grouped_mm_fp8<T: Float, I: Integer>(
+    x: &Fp8,
+    weight: &Fp8,
+    offsets: &Tensor<I>,
+) -> Result<Tensor<T>> {
+    let shape = product_shape(&x.values, weight.values.shape());
+    filled(&x.values, shape, |out| ops::grouped_mm_fp8(x, weight, offsets, out))
+}
+
+/// As [`ops::dequantise()`].
+pub fn dequantise<T: Float>(weight: &Quantised) -> Result<Tensor<T>> {
+    let mut out = Tensor::empty(weight.device(), weight.shape())?;
+    ops::dequantise(weight, &mut out).map(|()| out)
+}
+
+/// As [`ops::mla_decode()`], for values of `latent` elements.
+pub fn mla_decode<T: Float, I: Integer>(
+    q: &Tensor<T>,
+    cache: &Tensor<T>,
+    table: &Tensor<I>,
+    lengths: &Tensor<I>,
+    latent: usize,
+    settings: Attention,
+) -> Result<Tensor<T>> {
+    let shape = with_last_size(q, Some(&latent));
+    filled(q, shape, |out| ops::mla_decode(q, cache, table, lengths, settings, out))
+}
+
+/// As [`ops::gated_delta_rule()`].
+pub fn gated_delta_rule<T: Float, I: Integer>(
+    inputs: &DeltaInputs<'_, T>,
+    offsets: &Tensor<I>,
+    state: &mut Tensor<f32>,
+) -> Result<Tensor<T>> {
+    filled(inputs.v, inputs.v.shape(), |out| ops::gated_delta_rule(inputs, offsets, state, out))
+}
+
+/// As [`ops::gated_delta_step()`].
+pub fn gated_delta_step<T: Float>(
+    inputs: &DeltaInputs<'_, T>,
+    state: &mut Tensor<f32>,
+) -> Result<Tensor<T>> {
+    filled(inputs.v, inputs.v.shape(), |out| ops::gated_delta_step(inputs, state, out))
+}
+
+/// The shape of `x weight^T`, for a `weight` of `[..., n, k]`.
+fn product_shape<T: Element>(x: &Tensor<T>, weight: &[usize]) -> Vec<usize> {
+    with_last_size(x, weight.iter().nth_back(1))
 }
 
 /// The output shape of a gated activation. The kernel reports an odd width.

@@ -1,10 +1,12 @@
 //! Attention for one or a few new tokens of each sequence, whose keys are split among programs.
 
 use super::attention::{Attention, Scores};
+use super::key_splits::{Parts, own_blocks};
 use super::online_softmax::{Scale, online_softmax};
 use crate::Result;
 use crate::arrange::{broadcast, head_width, matrices};
 use crate::prelude::*;
+use crate::traits::Size;
 
 /// The keys and values of a batch of sequences.
 #[derive(Clone, Copy, Debug)]
@@ -43,13 +45,13 @@ pub fn decode_attention<T: Float, I: Integer>(
         let bn = block_size_in("bn", 32..=128);
         let splits = block_size_in("splits", 1..=32);
         let parts = Parts::<T>::new([splits, batch, heads, group], width);
-        let mean_tiles = parts.mean_tiles(width);
+        let mean_tiles = parts.mean_tiles(ROWS, width);
         let q = broadcast(
             matrices(q.unflatten(1, (heads, group)), (ROWS, head_width(dim))),
             mean_tiles.shape(),
         );
         let scale = || Scale::new(scale.to::<T::Acc>(), false);
-        let [maxima, totals] = parts.columns();
+        let [maxima, totals] = parts.columns(ROWS);
         apply((q, mean_tiles, maxima, totals), |q, mean, maximum, total| {
             let [k, v] = [keys, values].map(|cache| {
                 let head = cache.allow_out_of_range().index(2, program_id(2));
@@ -68,7 +70,7 @@ pub fn decode_attention<T: Float, I: Integer>(
             maximum.store(part.maximum);
             total.store(part.total);
         });
-        parts.combine(scale, out.flatten(..2));
+        parts.combine(scale, |whole| whole.mean, out.flatten(..2));
     }
 
     let PagedCache { keys, values, table, lengths } = *cache;
@@ -89,12 +91,12 @@ pub(super) fn short_attention<T: Float>(
     let bn = block_size_in("bn", 32..=128);
     let splits = block_size_in("splits", 1..=32);
     let parts = Parts::<T>::new([splits, batch, heads, group * queries], width);
-    let mean_tiles = parts.mean_tiles(width);
+    let mean_tiles = parts.mean_tiles(ROWS, width);
     let by_key_head = |x: View<T>| x.unflatten(1, (heads, group)).flatten(2..4);
     let q = broadcast(matrices(by_key_head(q), (ROWS, head_width(dim))), mean_tiles.shape());
     let mask = mask.map(|mask| by_key_head(broadcast(mask, (batch, heads * group, queries, keys))));
     let scores = || Scores::<T>::new(scale, false, mask.is_some());
-    let [maxima, totals] = parts.columns();
+    let [maxima, totals] = parts.columns(ROWS);
     apply((q, mean_tiles, maxima, totals), |q, mean, maximum, total| {
         let [k, v] = [k, v].map(|x| {
             let head = x.index(0, program_id(1)).index(0, program_id(2));
@@ -118,58 +120,64 @@ pub(super) fn short_attention<T: Float>(
         maximum.store(part.maximum);
         total.store(part.total);
     });
-    parts.combine(|| scores().scale, out.flatten(..3));
+    parts.combine(|| scores().scale, |whole| whole.mean, out.flatten(..3));
+}
+
+/// Multi-head latent attention, as in DeepSeek-V3, for one query of each sequence, whose projections have been absorbed.
+///
+/// Each entry of `cache`, `[pages, page size, latent + rope]`, is the key of every head, and its first `latent` elements
+/// are the value. `q` is `[batch, heads, latent + rope]`, and `out` is `[batch, heads, latent]`. `table` and `lengths`
+/// are as in [`PagedCache`]. Set the scale to the model's, since its heads are narrower than these.
+pub fn mla_decode<T: Float, I: Integer>(
+    q: &Tensor<T>,
+    cache: &Tensor<T>,
+    table: &Tensor<I>,
+    lengths: &Tensor<I>,
+    settings: Attention,
+    out: &mut Tensor<T>,
+) -> Result<()> {
+    #[kernel]
+    fn mla_decode<T: Float, I: Integer>(
+        #[shape(batch, heads, const dim)] q: &Tensor<T>,
+        #[shape(_, const page, dim)] cache: &Tensor<T>,
+        #[shape(batch, _)] table: &Tensor<I>,
+        #[shape(batch)] lengths: &Tensor<I>,
+        scale: f64,
+        #[shape(batch, heads, const latent)] out: &mut Tensor<T>,
+    ) {
+        require!(latent > 0 && latent < dim);
+        let bm = block_size_in("bm", ROWS..=64);
+        let bn = block_size_in("bn", 16..=64);
+        let splits = block_size_in("splits", 1..=32);
+        let parts = Parts::<T>::new([splits, batch, 1.sym(), heads], latent);
+        let mean_tiles = parts.mean_tiles(bm, latent);
+        let [maxima, totals] = parts.columns(bm);
+        let scale = || Scale::new(scale.to::<T::Acc>(), false);
+        apply((mean_tiles, maxima, totals), |mean, maximum, total| {
+            let entry = program_id(1);
+            let pages = cache.allow_out_of_range().lookup(0, table.index(0, entry));
+            let sequence = pages.flatten(..2).limit(0, lengths.at(entry).load());
+            let halves = |x: View<T>, rows: Sym| {
+                [x.slice(1, ..latent), x.slice(1, latent..)]
+                    .map(|half| half.tile((rows, head_width(half.size(1)))))
+            };
+            let [values, rope_keys] = halves(sequence, bn).map(|tiles| tiles.squeeze(1));
+            let [q, rope_q] =
+                halves(q.index(0, entry), bm).map(|tiles| tiles.at((program_id(3), 0)).load());
+            let with_rope = |scores, j: Sym| {
+                scores + dot(rope_q.or(0.0), rope_keys.at(j).load().or(0.0).transpose())
+            };
+            let blocks = own_blocks(values.size(0), splits);
+            let part = online_softmax(q, (values, values), blocks, scale(), with_rope);
+            mean.store(part.mean);
+            maximum.store(part.maximum);
+            total.store(part.total);
+        });
+        parts.combine(scale, |whole| whole.mean, out.flatten(..2));
+    }
+
+    mla_decode(q, cache, table, lengths, settings.scale_for(q)?, out)
 }
 
 /// The queries that share a key head are the rows of one tile, padded to the rows that an MMA needs.
 pub(super) const ROWS: usize = 16;
-
-/// The range of the blocks of keys that this program's split takes.
-fn own_blocks(blocks: Sym, splits: Sym) -> (Sym, Sym) {
-    let blocks_per_split = blocks.div_ceil(splits);
-    let first = program_id(0) * blocks_per_split;
-    (first, (first + blocks_per_split).min(blocks))
-}
-
-/// What each split leaves for the second step, in scratch tensors of `[splits, batch, heads, rows, ..]`.
-#[derive(Clone, Copy)]
-struct Parts<T: Float> {
-    means: ViewMut<T::Acc>,
-    maxima: ViewMut<T::Acc>,
-    totals: ViewMut<T::Acc>,
-}
-
-impl<T: Float> Parts<T> {
-    fn new([splits, batch, heads, rows]: [Sym; 4], width: Sym) -> Self {
-        let means = scratch((splits, batch, heads, rows, width));
-        let [maxima, totals] = [(); 2].map(|()| scratch((splits, batch, heads, rows, 1)));
-        Parts { means, maxima, totals }
-    }
-
-    fn mean_tiles(self, width: Sym) -> ViewMut<T::Acc> {
-        matrices(self.means, (ROWS, head_width(width)))
-    }
-
-    /// The tiles of the maxima and of the totals.
-    fn columns(self) -> [ViewMut<T::Acc>; 2] {
-        [self.maxima, self.totals].map(|parts| matrices(parts, (ROWS, 1)))
-    }
-
-    /// The second step. `out` is a matrix with a row for each query.
-    fn combine(self, scale: impl Fn() -> Scale<T::Acc>, out: ViewMut<T>) {
-        let by_row = |parts: ViewMut<T::Acc>| parts.flatten(1..4).tile((.., 1, ..)).squeeze(0);
-        apply(
-            (by_row(self.means), by_row(self.maxima), by_row(self.totals), out.tile((1, ..))),
-            |means, maxima, totals, out| {
-                let maxima = maxima.load();
-                // Each total is relative to its split's shift, `maximum * factor`, so these
-                // multiplications must round exactly as they did there.
-                let factor = scale().factor(maxima.amax(0));
-                let weights = totals.load() * (maxima * factor - maxima.amax(0) * factor).exp2();
-                let total = weights.sum(0);
-                let mean = (means.load() * weights).sum(0) / total;
-                out.store(select(total.eq(0.0), 0.0, mean).squeeze(0));
-            },
-        );
-    }
-}

@@ -34,3 +34,11 @@ pub(super) fn move_to_last<T: Element>(x: &Tensor<T>, dim: isize) -> Result<Tens
     let others = (0..x.shape().len() as isize).filter(|&other| other != axis);
     x.permute(others.chain([axis]).collect::<Vec<_>>())
 }
+
+/// The weights of one layer, `[n, k]`, as those of a single group.
+pub(super) fn as_one_group<T: Element>(name: &str, weight: &Tensor<T>) -> Result<Tensor<T>> {
+    match *weight.shape() {
+        [n, k] => weight.expand([1, n, k]),
+        ref other => Err(shape_error(format!("{name}: `weight` must be [n, k], not {other:?}"))),
+    }
+}

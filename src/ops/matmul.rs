@@ -56,15 +56,24 @@ pub fn gated_mlp<T: Float>(
     let weight = weight.permute((1, 0));
     let (_, gate, _) = matrix_product(x, weight.slice(1, ..n), out);
     let (x, up, out) = matrix_product(x, weight.slice(1, n..), out);
-    apply((x, gate, up, out), |x, gate, up, out| {
-        let mut g = zeros::<T::Acc>(out.shape());
-        let mut u = zeros::<T::Acc>(out.shape());
-        for i in 0..x.size(0) {
-            g += dot(x.at(i).load(), gate.at(i).load());
-            u += dot(x.at(i).load(), up.at(i).load());
-        }
-        out.store(g * g.sigmoid() * u);
-    });
+    apply((x, gate, up, out), |x, gate, up, out| out.store(gated_dots(x, gate, up, out.shape())));
+}
+
+/// The main loop and the epilogue of [`gated_mlp`].
+#[application]
+pub(super) fn gated_dots<T: Float>(
+    x: View<T>,
+    gate: View<T>,
+    up: View<T>,
+    shape: Shape,
+) -> Tile<T::Acc> {
+    let mut g = zeros::<T::Acc>(shape);
+    let mut u = zeros::<T::Acc>(shape);
+    for i in 0..x.size(0) {
+        g += dot(x.at(i).load(), gate.at(i).load());
+        u += dot(x.at(i).load(), up.at(i).load());
+    }
+    g * g.sigmoid() * u
 }
 
 /// `x w^T`, where `w[i, j]` is `(q - zero) * scale` for a `q` of 4 bits.

@@ -61,13 +61,21 @@ pub(super) struct Attended<T: Element> {
     pub total: Tile<T>,
 }
 
-/// As [`attend`]. A key's weight is `exp2(score * factor - shift)`, where `shift` is the rounded product
+impl<T: Float> Attended<T> {
+    /// The mean if one more key had this scaled score, and a value of zeros.
+    pub fn beside_sink(self, sink: Tile<T>, scale: Scale<T>) -> Tile<T> {
+        let weight = (sink * LOG2_E - self.maximum * scale.factor(self.maximum)).exp2();
+        self.mean * select(self.total.eq(0.0), 0.0, self.total / (self.total + weight))
+    }
+}
+
+/// As [`attend`], for keys and values of any type. A key's weight is `exp2(score * factor - shift)`, where `shift` is the rounded product
 /// of the factor and the largest score so far. Subtracting that score first would take one more
 /// instruction for each key, and 5 to 8% more time.
 #[application]
-pub(super) fn online_softmax<T: Float>(
+pub(super) fn online_softmax<T: Float, C: Number>(
     q: Tile<T>,
-    (k, v): (View<T>, View<T>),
+    (k, v): (View<C>, View<C>),
     (first, end): (impl Size, impl Size),
     scale: Scale<T::Acc>,
     adjust: impl Fn(Tile<T::Acc>, Sym) -> Tile<T::Acc> + Sync,
@@ -80,7 +88,7 @@ pub(super) fn online_softmax<T: Float>(
     let mut accumulator = zeros::<T::Acc>(());
     let mut total = zeros::<T::Acc>(());
     for j in first..end {
-        let scores = adjust(dot(q, k.at(j).load().transpose()), j).or(f64::NEG_INFINITY);
+        let scores = adjust(dot(q, k.at(j).load().to::<T>().transpose()), j).or(f64::NEG_INFINITY);
         let new_maximum = scores.amax(-1).max(maximum);
         let factor = scale.factor(new_maximum);
         let shift = new_maximum * factor;
@@ -89,7 +97,7 @@ pub(super) fn online_softmax<T: Float>(
         let weights = scores.fma(factor, -shift).exp2();
         let correction = (before - shift).exp2();
         total = total.fma(correction, weights.sum(-1));
-        accumulator = accumulator * correction + dot(weights.to::<T>(), v.at(j).load().or(0.0));
+        accumulator = accumulator * correction + dot(weights.to::<T>(), v.at(j).load().or(0).to());
         maximum = new_maximum;
         last_shift = shift;
     }

@@ -29,6 +29,28 @@ pub fn rope<T: Float, U: Float>(
     #[shape(seq, half)] cos: &Tensor<U>,
     #[shape(..batch, seq, heads, 2 * half)] out: &mut Tensor<T>,
 ) {
+    rotate_halves(x, sin, cos, half, out);
+}
+
+/// [`rope`] for tokens at any positions, which name the rows of the tables. One that is out of range gives zeros.
+#[kernel]
+pub fn rope_at<T: Float, U: Float, I: Integer>(
+    #[shape(tokens, heads, 2 * half)] x: &Tensor<T>,
+    #[shape(tokens)] positions: &Tensor<I>,
+    #[shape(length, half)] sin: &Tensor<U>,
+    #[shape(length, half)] cos: &Tensor<U>,
+    #[shape(tokens, heads, 2 * half)] out: &mut Tensor<T>,
+) {
+    rotate_halves(x, sin.lookup(0, positions), cos.lookup(0, positions), half, out);
+}
+
+fn rotate_halves<T: Float, U: Float>(
+    x: View<T>,
+    sin: View<U>,
+    cos: View<U>,
+    half: Sym,
+    out: ViewMut<T>,
+) {
     let a = x.slice(-1, ..half);
     let b = x.slice(-1, half..);
     let sin = per_pair(sin, a.shape());
@@ -49,6 +71,28 @@ pub fn rope_interleaved<T: Float, U: Float>(
     #[shape(seq, half)] sin: &Tensor<U>,
     #[shape(seq, half)] cos: &Tensor<U>,
     #[shape(..batch, seq, heads, 2 * half)] out: &mut Tensor<T>,
+) {
+    rotate_neighbours(x, sin, cos, half, out);
+}
+
+/// [`rope_interleaved`] for tokens at any positions, as in [`rope_at`].
+#[kernel]
+pub fn rope_interleaved_at<T: Float, U: Float, I: Integer>(
+    #[shape(tokens, heads, 2 * half)] x: &Tensor<T>,
+    #[shape(tokens)] positions: &Tensor<I>,
+    #[shape(length, half)] sin: &Tensor<U>,
+    #[shape(length, half)] cos: &Tensor<U>,
+    #[shape(tokens, heads, 2 * half)] out: &mut Tensor<T>,
+) {
+    rotate_neighbours(x, sin.lookup(0, positions), cos.lookup(0, positions), half, out);
+}
+
+fn rotate_neighbours<T: Float, U: Float>(
+    x: View<T>,
+    sin: View<U>,
+    cos: View<U>,
+    half: Sym,
+    out: ViewMut<T>,
 ) {
     let pairs = x.slice(-1, ..half).shape();
     let block = block_size("block");

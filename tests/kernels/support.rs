@@ -294,3 +294,31 @@ pub fn mean_and_squares(values: &[f64]) -> (f64, f64) {
     let mean = values.iter().sum::<f64>() / values.len() as f64;
     (mean, values.iter().map(|value| (value - mean).powi(2)).sum())
 }
+
+/// Normally distributed values.
+pub fn normal<T: Float>(device: &Device, shape: &[usize], seed: u64) -> Result<Tensor<T>> {
+    tensor(device, shape, values(&Tensor::<f32>::randn(&hardware(), shape, seed)?)?)
+}
+
+/// Each value is within this share of the largest that is expected.
+#[track_caller]
+pub fn assert_near<T: Element>(got: &Tensor<T>, expected: &[f64], share: f64) {
+    let largest = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
+    assert_within(&values(got).unwrap(), expected, (0.0, share * largest));
+}
+
+pub fn inner_product(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// `x weight[g]^T` for the rows of each group, from row-major values with rows of `k`.
+pub fn grouped_product(x: &[f64], weight: &[f64], offsets: &[i32], k: usize) -> Vec<f64> {
+    let experts = weight.chunks(weight.len() / (offsets.len() - 1));
+    let mut out = Vec::new();
+    for (expert, bounds) in experts.zip(offsets.windows(2)) {
+        for row in x[bounds[0] as usize * k..bounds[1] as usize * k].chunks(k) {
+            out.extend(expert.chunks(k).map(|weights| inner_product(row, weights)));
+        }
+    }
+    out
+}

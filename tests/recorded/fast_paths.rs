@@ -6,7 +6,7 @@ use expect_test::expect_file;
 use ninetooth::prelude::*;
 use ninetooth::report::{Apply, Launch, MmaKind, Route};
 
-use crate::operators::with_dots;
+use crate::operators::{of_models, with_dots};
 
 const TARGETS: [&str; 5] = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120"];
 
@@ -54,7 +54,7 @@ fn check_regular(apply: &Apply, target: &str) {
 fn operators_keep_their_fast_paths() {
     let mut record = String::new();
     let mut checked = 0;
-    for (name, launch) in with_dots() {
+    for (name, launch) in with_dots().into_iter().chain(of_models()) {
         writeln!(record, "{name}").unwrap();
         for target in TARGETS {
             println!("{name} on {target}");

@@ -2,7 +2,10 @@
 
 use expect_test::expect_file;
 use ninetooth::Result;
-use ninetooth::ops::{Attention, Conv, PagedCache, Sequences, alloc};
+use ninetooth::ops::{
+    Attention, Conv, Fp8, GgufType, PagedAttention, PagedCache, Quantised, Scaling, Sequences,
+    Weights, alloc,
+};
 use ninetooth::prelude::*;
 
 use crate::{TARGETS, empty, short_hash};
@@ -134,6 +137,52 @@ pub fn with_dots() -> Vec<(String, Launch)> {
             let cache =
                 PagedCache { keys: &pages, values: &pages, table: &table, lengths: &lengths };
             alloc::decode_attention(&empty(device, &[32, 32, 128]), &cache, Attention::default())
+        }),
+    ]
+}
+
+pub fn of_models() -> Vec<(String, Launch)> {
+    let quantised = |kind: GgufType, tokens: usize| {
+        case(format!("linear_quantised {kind:?} [{tokens}, 14336, 4096]"), move |device| {
+            let (weights, bytes) = kind.block();
+            let weight =
+                Quantised::from_gguf(&empty(device, &[14336, 4096 / weights * bytes]), kind)?;
+            alloc::linear_quantised(&empty::<bf16>(device, &[tokens, 4096]), &weight)
+        })
+    };
+    let paged = |heads: usize| {
+        case(format!("paged_attention bf16 [4096, {heads}, 128]"), move |device| {
+            let pages = empty::<bf16>(device, &[2048, 16, 4, 128]);
+            let [table, lengths, offsets] =
+                [&[32, 256][..], &[32], &[33]].map(|shape| empty::<i32>(device, shape));
+            let cache =
+                PagedCache { keys: &pages, values: &pages, table: &table, lengths: &lengths };
+            let q = empty::<bf16>(device, &[4096, heads, 128]);
+            alloc::paged_attention(&q, &offsets, &cache, None, PagedAttention::default())
+        })
+    };
+    vec![
+        quantised(GgufType::Q4_K, 1),
+        quantised(GgufType::Q8_0, 2048),
+        paged(32),
+        paged(28),
+        case("moe bf16 [4096, 128, 8, 2048, 768]".to_owned(), |device| {
+            let [up, down] = [[128, 1536, 2048], [128, 2048, 768]]
+                .map(|shape| Weights::Plain(empty(device, &shape)));
+            let (ids, weights) = (empty::<i32>(device, &[4096, 8]), empty(device, &[4096, 8]));
+            alloc::moe(&empty::<bf16>(device, &[4096, 2048]), &ids, &weights, &up, &down)
+        }),
+        case("linear_fp8 [4096, 7168, 2048]".to_owned(), |device| {
+            let x = alloc::quantise_fp8(&empty::<bf16>(device, &[4096, 2048]), Scaling::Group)?;
+            let weight =
+                Fp8 { values: empty(device, &[7168, 2048]), scales: empty(device, &[56, 16]) };
+            alloc::linear_fp8::<bf16>(&x, &weight)
+        }),
+        case("mla_decode bf16 [64, 128, 576]".to_owned(), |device| {
+            let (q, cache) =
+                (empty::<bf16>(device, &[64, 128, 576]), empty(device, &[4096, 64, 576]));
+            let (table, lengths) = (empty::<i32>(device, &[64, 64]), empty(device, &[64]));
+            alloc::mla_decode(&q, &cache, &table, &lengths, 512, Attention::default())
         }),
     ]
 }

@@ -99,7 +99,7 @@ impl<'a> Task<'a> {
         let seed = 8 * number as u64;
         let inputs =
             self.workload.inputs(self.operator, &self.settings, device, self.dtype, seed)?;
-        let call = Invocation { inputs: Vec::new(), outputs: Vec::new(), settings: &self.settings };
+        let call = Invocation::new(Vec::new(), &self.settings);
         Ok(Set { operator: self.operator, call, inputs })
     }
 }

@@ -86,8 +86,12 @@ impl Workload {
 
     /// Fails unless its shape and its layouts suit the operator.
     pub fn validate(&self, operator: &Operator, settings: &Settings) -> Result<()> {
-        ensure!(!self.shape.is_empty() && !self.shape.contains(&0), "the shape is empty");
+        ensure!(!self.shape.is_empty(), "the shape is empty");
         let shapes = operator.input_shapes(&self.shape, settings)?;
+        // A batch may lack prefills, or decodes.
+        let sizes =
+            if operator.name == "paged_attention" { shapes.concat() } else { self.shape.clone() };
+        ensure!(!sizes.contains(&0), "the shape is empty");
         ensure!(
             self.layouts.len() <= shapes.len(),
             "it has {} layouts for {} input(s)",

@@ -1,14 +1,16 @@
 //! Every operator of `ops`, by name.
 
+mod models;
 mod shapes;
 mod table;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ninetooth::DType;
+use ninetooth::ops::Quantised;
 
 use crate::array::Array;
 use crate::settings::Settings;
-pub use shapes::{PAGE, group_length};
+pub use shapes::{PAGE, choices, group_length, offsets};
 use table::OPERATORS;
 
 pub struct Operator {
@@ -31,15 +33,26 @@ pub struct Invocation<'a> {
     /// Made by the first run, and filled again by later ones.
     pub outputs: Vec<Array>,
     pub settings: &'a Settings,
+    /// The input `blocks`, once it has been repacked.
+    repacked: Option<Quantised>,
+}
+
+impl<'a> Invocation<'a> {
+    pub fn new(inputs: Vec<Array>, settings: &'a Settings) -> Self {
+        Invocation { inputs, outputs: Vec::new(), settings, repacked: None }
+    }
 }
 
 /// The type of an input that does not share the operator's.
 pub fn fixed_type(input: &str) -> Option<DType> {
     match input {
         "ids" | "indices" | "targets" | "slots" | "table" | "lengths" | "query_offsets"
-        | "key_offsets" => Some(DType::I64),
+        | "key_offsets" | "offsets" | "positions" | "experts" | "seeds" => Some(DType::I64),
+        "shares" | "choice_bias?" | "sinks?" | "log_decay" | "state" | "x_scales"
+        | "weight_scales" => Some(DType::F32),
+        "x_fp8" | "weight_fp8" => Some(DType::F8E4M3),
         "condition" => Some(DType::Bool),
-        "packed" => Some(DType::U8),
+        "packed" | "blocks" => Some(DType::U8),
         _ => None,
     }
 }
@@ -95,6 +108,12 @@ impl Operator {
         if matches!(self.name, "conv1d" | "conv2d") {
             // A filter sees only the channels of its group.
             shapes[1][1] /= settings.get::<usize>("groups")?.max(1);
+        }
+        if let Some(blocks) = self.inputs.iter().position(|&input| input == "blocks") {
+            let (weights, bytes) = settings.gguf_type()?.block();
+            let k = shapes[blocks].pop().unwrap_or(0);
+            ensure!(k.is_multiple_of(weights), "k is {k}, and must be a multiple of {weights}");
+            shapes[blocks].push(k / weights * bytes);
         }
         Ok(shapes)
     }

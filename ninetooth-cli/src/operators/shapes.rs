@@ -1,5 +1,9 @@
 //! From the shape of a workload to the shapes of an operator's inputs.
 
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+use rand::seq::index;
+
 /// A description of the workload's shape, and the function from that shape to the shapes of the
 /// inputs.
 pub type Shapes = (&'static str, fn(&[usize]) -> Option<Vec<Vec<usize>>>);
@@ -105,3 +109,102 @@ pub const JAGGED: Shapes = ("[batch, rows, heads, dim]", |shape| {
     let (&batch, packed) = shape.split_first().filter(|(_, packed)| packed.len() == 3)?;
     Some([vec![packed.to_vec(); 3], vec![vec![batch.saturating_add(1)]; 2]].concat())
 });
+
+pub const ROPE_AT: Shapes = ("[tokens, heads, dim]", |shape| {
+    let &[tokens, _, dim] = shape else { return None };
+    Some(vec![shape.to_vec(), vec![tokens], vec![tokens, dim / 2], vec![tokens, dim / 2]])
+});
+
+/// For an operator whose other inputs are left out.
+pub const ALONE: Shapes = ("that of the first input", |shape| Some(vec![shape.to_vec()]));
+
+pub const GROUPED: Shapes = ("[groups, rows, n, k]", |shape| {
+    let &[groups, rows, n, k] = shape else { return None };
+    Some(vec![vec![rows, k], vec![groups, n, k], vec![groups.saturating_add(1)]])
+});
+
+pub const LINEAR_FP8: Shapes = (LINEAR.0, |shape| Some(with_scales(LINEAR.1(shape)?)));
+pub const GROUPED_FP8: Shapes = (GROUPED.0, |shape| Some(with_scales(GROUPED.1(shape)?)));
+
+/// Puts scales by 1 x 128 after the first input, and by 128 x 128 after the second.
+fn with_scales(mut shapes: Vec<Vec<usize>>) -> Vec<Vec<usize>> {
+    for (input, blocked) in [(1, 2), (0, 1)] {
+        let mut scales = shapes[input].clone();
+        scales.iter_mut().rev().take(blocked).for_each(|size| *size = size.div_ceil(128));
+        shapes.insert(input + 1, scales);
+    }
+    shapes
+}
+
+pub const MOE: Shapes = ("[tokens, experts, top, hidden, inner]", |shape| {
+    let &[tokens, experts, top, hidden, inner] = shape else { return None };
+    let weights = [vec![experts, inner.saturating_mul(2), hidden], vec![experts, hidden, inner]];
+    (top <= experts)
+        .then(|| [vec![vec![tokens, hidden]], vec![vec![tokens, top]; 2], weights.into()].concat())
+});
+
+pub const PAGED: Shapes = ("[prefills, decodes, queries, keys, heads, key heads, dim]", |shape| {
+    let &[prefills, decodes, queries, keys, heads, key_heads, dim] = shape else { return None };
+    let batch = prefills.saturating_add(decodes);
+    let mut shapes = DECODE.1(&[batch, heads, key_heads, keys, dim])?;
+    shapes[0][0] = prefills.saturating_mul(queries).saturating_add(decodes);
+    shapes.push(vec![batch.saturating_add(1)]);
+    Some(shapes)
+});
+
+pub const MLA: Shapes = ("[batch, heads, dim, keys, page size]", |shape| {
+    let &[batch, heads, dim, keys, page @ 1..=usize::MAX] = shape else { return None };
+    let pages = keys.div_ceil(page);
+    Some(vec![
+        vec![batch, heads, dim],
+        vec![batch.saturating_mul(pages), page, dim],
+        vec![batch, pages],
+        vec![batch],
+    ])
+});
+
+pub const DELTA_STEP: Shapes = ("[batch, heads, dim]", |shape| {
+    let &[batch, heads, dim] = shape else { return None };
+    Some(
+        [vec![shape.to_vec(); 3], vec![vec![batch, heads]; 2], vec![vec![batch, heads, dim, dim]]]
+            .concat(),
+    )
+});
+
+pub const DELTA_RULE: Shapes = ("[batch, seq, heads, dim]", |shape| {
+    let &[batch, seq, heads, dim] = shape else { return None };
+    let mut shapes = DELTA_STEP.1(&[batch.saturating_mul(seq), heads, dim])?;
+    shapes[5][0] = batch;
+    shapes.push(vec![batch.saturating_add(1)]);
+    Some(shapes)
+});
+
+pub const CAUSAL_CONV: Shapes = ("[batch, seq, channels, taps]", |shape| {
+    let &[batch, seq, channels, taps @ 1..=usize::MAX] = shape else { return None };
+    let x = vec![batch.saturating_mul(seq), channels];
+    Some(vec![
+        x,
+        vec![channels, taps],
+        vec![batch, channels, taps - 1],
+        vec![batch.saturating_add(1)],
+    ])
+});
+
+/// Where each of so many groups of rows starts in a workload, and where the last ends.
+pub fn offsets(operator: &str, shape: &[usize], groups: usize) -> Vec<i64> {
+    // Experts differ in their popularity by up to 8 times.
+    let shares_before = |group: usize| (0..group).map(|earlier| 1 + earlier % 8).sum::<usize>();
+    let start = |group: usize| match operator {
+        "paged_attention" => group.min(shape[0]) * shape[2] + group.saturating_sub(shape[0]),
+        "gated_delta_rule" | "causal_conv1d" => group * shape[1],
+        _ => shape[1] * shares_before(group) / shares_before(groups).max(1),
+    };
+    (0..=groups).map(|group| start(group) as i64).collect()
+}
+
+/// The different experts of each token, at random, in a workload of `moe`.
+pub fn choices(shape: &[usize], seed: u64) -> Vec<i64> {
+    let mut random = SmallRng::seed_from_u64(seed);
+    let of_tokens = (0..shape[0]).flat_map(|_| index::sample(&mut random, shape[1], shape[2]));
+    of_tokens.map(|expert| expert as i64).collect()
+}

@@ -5,6 +5,7 @@ use ninetooth::Atomic;
 use ninetooth::ops::{self, PagedCache, Sequences};
 use ninetooth::prelude::*;
 
+use super::models::*;
 use super::shapes::*;
 use super::{Invocation, Operator};
 use crate::array::{Array, typed};
@@ -20,7 +21,9 @@ macro_rules! call {
     };
 }
 
-fn make_or_fill<T: Element>(
+pub(super) use call;
+
+pub(super) fn make_or_fill<T: Element>(
     outputs: &mut Vec<Array>,
     make: impl FnOnce() -> Result<Tensor<T>>,
     fill: impl FnOnce(&mut Tensor<T>) -> Result<()>,
@@ -67,6 +70,8 @@ const CONV_SETTINGS: [(&str, &str); 4] =
     [("stride", "1"), ("padding", "0"), ("dilation", "1"), ("groups", "1")];
 const ALL_BINS: &str = "max+1";
 const SCALE: (&str, &str) = ("scale", "1/sqrt(dim)");
+const GGUF_TYPE: (&str, &str) = ("type", "Q4_K");
+const OUTPUT_TYPE: (&str, &str) = ("dtype", "bf16");
 const POOL: [(&str, &str); 5] = [
     ("kernel_size", "2"),
     ("stride", "kernel_size"),
@@ -116,6 +121,29 @@ operators! { c T
         (c.inputs[1].get()?, c.inputs[2].get()?, &sequences(&c.inputs)?, c.settings.attention()?.causal(c.settings.get("causal")?));
     decode_attention: Float, ["q", "key_cache", "value_cache", "table", "lengths"] -> 1, [SCALE], DECODE,
         (&paged_cache(&c.inputs)?, c.settings.attention()?);
+    paged_attention: Float, ["q", "key_cache", "value_cache", "table", "lengths", "offsets", "sinks?"] -> 1,
+        [SCALE, ("window", "none"), ("soft_cap", "none")], PAGED,
+        (c.inputs[5].get()?, &paged_cache::<T>(&c.inputs)?, optional(&c.inputs, 6)?, c.settings.paged_attention()?);
+    mla_decode: Float, ["q", "cache", "table", "lengths"] -> 1, [SCALE, ("latent", "512")], MLA, custom;
+    rope_at rope_interleaved_at: Float, ["x", "positions", "sin", "cos"] -> 1, [], ROPE_AT,
+        (c.inputs[1].get::<i64>()?, c.inputs[2].get::<T>()?, c.inputs[3].get()?);
+    route: Float, ["logits", "choice_bias?"] -> 2, [("top", "2"), ("sigmoid", "false"), ("renormalise", "false")],
+        ALONE, custom;
+    grouped_mm: Float, ["x", "weight", "offsets"] -> 1, [], GROUPED, (c.inputs[1].get()?, c.inputs[2].get::<i64>()?);
+    moe: Float, ["x", "experts", "shares", "gate_and_up", "down"] -> 1, [], MOE,
+        (c.inputs[1].get::<i64>()?, c.inputs[2].get()?, &plain(&c.inputs[3])?, &plain(&c.inputs[4])?);
+    quantise_fp8: Float, ["x"] -> 2, [("scaling", "group")], ALONE, custom;
+    linear_fp8: Float, ["x_fp8", "x_scales", "weight_fp8", "weight_scales"] -> 1, [OUTPUT_TYPE], LINEAR_FP8, untyped;
+    grouped_mm_fp8: Float, ["x_fp8", "x_scales", "weight_fp8", "weight_scales", "offsets"] -> 1, [OUTPUT_TYPE],
+        GROUPED_FP8, untyped;
+    dequantise: Float, ["blocks"] -> 1, [GGUF_TYPE, ("dtype", "f32")], ALONE, untyped;
+    linear_quantised: Float, ["x", "blocks"] -> 1, [GGUF_TYPE], LINEAR, custom;
+    grouped_mm_quantised: Float, ["x", "blocks", "offsets"] -> 1, [GGUF_TYPE], GROUPED, custom;
+    sample: Float, ["logits", "seeds"] -> 1, [("temperature", "1"), ("top_k", "0"), ("top_p", "1"), ("min_p", "0")],
+        TARGETS, (c.inputs[1].get::<i64>()?, c.settings.sampling()?);
+    gated_delta_rule: Float, ["q", "k", "v", "log_decay", "beta", "state", "offsets"] -> 2, [], DELTA_RULE, custom;
+    gated_delta_step: Float, ["q", "k", "v", "log_decay", "beta", "state"] -> 2, [], DELTA_STEP, custom;
+    causal_conv1d: Float, ["x", "weight", "history", "offsets", "bias?"] -> 2, [("silu", "false")], CAUSAL_CONV, custom;
     copy transpose: Element, ["x"] -> 1, [], SAME, ();
     cast: Element, ["x"] -> 1, [("dtype", "f32")], SAME, untyped;
     concat: Element, ["x", "others..."] -> 1, [("dim", "0")], SAME, custom;
@@ -149,7 +177,7 @@ operators! { c T
     bitand bitor bitxor: Logical, ["a", "b"] -> 1, [], SAME, (c.inputs[1].get()?);
 }
 
-fn optional<T: Element>(inputs: &[Array], index: usize) -> Result<Option<&Tensor<T>>> {
+pub(super) fn optional<T: Element>(inputs: &[Array], index: usize) -> Result<Option<&Tensor<T>>> {
     inputs.get(index).map(Array::get).transpose()
 }
 
@@ -172,7 +200,7 @@ fn sequences(inputs: &[Array]) -> Result<Sequences<'_, i64>> {
     Ok(Sequences { queries: inputs[3].get()?, keys: inputs[4].get()?, most_queries })
 }
 
-fn paged_cache<T: Float>(inputs: &[Array]) -> Result<PagedCache<'_, T, i64>> {
+pub(super) fn paged_cache<T: Float>(inputs: &[Array]) -> Result<PagedCache<'_, T, i64>> {
     Ok(PagedCache {
         keys: inputs[1].get()?,
         values: inputs[2].get()?,

@@ -81,3 +81,24 @@ fn verbose_reports_winners_and_then_candidates() {
         );
     }
 }
+
+#[test]
+fn bench_and_explain_know_the_operators_of_models() {
+    let place = Place::new();
+    let rows = MODELS
+        .map(|(op, shape)| format!(r#"{{"op": "{op}", "dtype": "f32", "shape": [{shape}]}}"#));
+    fs::write(place.path("workloads.json"), format!("[{}]", rows.join(","))).unwrap();
+    place.succeeds("bench workloads.json --json rows.json");
+    let report: Value =
+        serde_json::from_slice(&fs::read(place.path("rows.json")).unwrap()).unwrap();
+    for (row, (op, shape)) in MODELS.into_iter().enumerate() {
+        assert!(report["rows"][row]["us"]["ninetooth"].as_f64().unwrap() > 0.0, "{op}");
+        assert!(
+            place
+                .succeeds(&format!("explain {op} --shape {shape} --arch sm_90a"))
+                .contains("apply at")
+        );
+    }
+    place.fails("explain linear_quantised --shape 1,16,32", &["32", "256"]);
+    place.fails("explain dequantise --shape 16,32 --set type=q3_k", &["q3_k", "Q6_K"]);
+}

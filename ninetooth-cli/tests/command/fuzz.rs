@@ -138,7 +138,7 @@ fn extreme_shapes_and_settings() {
         let setting = settings.choose(&mut random).filter(|_| random.random());
         let setting =
             setting.map(|name| format!(" --set {name}={}", EXTREMES.choose(&mut random).unwrap()));
-        let known = PRODUCTS.iter().find(|(name, _)| *name == op);
+        let known = PRODUCTS.iter().chain(&MODELS).find(|(name, _)| *name == op);
         let rank = known.map_or(random.random_range(1..5), |(_, shape)| shape.split(',').count());
         let size = |_| {
             [0u64, 1, 2, 16, 16, 33, 64, 1 << 20, 1 << 31, 1 << 48, u64::MAX]

@@ -113,3 +113,24 @@ const PRODUCTS: [(&str, &str); 11] = [
     ("causal_attention", "1,2,50,32"),
     ("decode_attention", "2,4,2,40,32"),
 ];
+
+/// The operators of language models, each with a shape.
+const MODELS: [(&str, &str); 17] = [
+    ("paged_attention", "1,2,20,40,4,2,32"),
+    ("mla_decode", "2,16,576,40,16"),
+    ("rope_at", "5,3,16"),
+    ("rope_interleaved_at", "5,3,16"),
+    ("route", "9,12"),
+    ("grouped_mm", "3,70,40,64"),
+    ("moe", "9,4,2,64,32"),
+    ("quantise_fp8", "5,256"),
+    ("linear_fp8", "5,136,256"),
+    ("grouped_mm_fp8", "3,70,136,256"),
+    ("dequantise", "20,512"),
+    ("linear_quantised", "5,40,512"),
+    ("grouped_mm_quantised", "3,70,40,256"),
+    ("sample", "3,1000"),
+    ("gated_delta_rule", "2,70,2,32"),
+    ("gated_delta_step", "2,2,32"),
+    ("causal_conv1d", "2,9,40,4"),
+];

@@ -28,6 +28,7 @@ fn plans_are_as_recorded() {
         "mm --shape 4096,4096,4096 --arch sm_80",
         "mm --shape 4096,4096,4096 --arch sm_100a",
         "causal_attention --shape 4,32,4096,128 --arch sm_90a",
+        "paged_attention --shape 3,29,1024,4096,28,4,128 --arch sm_90a",
         "softmax --shape 4096,4096 --arch sm_90a",
     ];
     expect_file!["plans.txt"].assert_eq(&plans.map(plan).join("\n"));

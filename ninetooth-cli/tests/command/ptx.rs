@@ -24,6 +24,7 @@ fn ptx_of_every_operator_assembles_for_every_target() {
         let dtype = if name.starts_with("bit") { "i32" } else { "bf16" };
         let shape = PRODUCTS
             .iter()
+            .chain(&MODELS)
             .find(|(operator, _)| *operator == name)
             .map_or("4,100,8,128", |(_, shape)| shape);
         let shape = match name {

@@ -1,5 +1,7 @@
 //! `ninetooth run`.
 
+use npyz::WriterBuilder;
+
 use super::*;
 
 #[test]
@@ -246,4 +248,44 @@ fn run_has_the_layers_of_convolutional_networks() {
     place.gives("max_pool2d @c_order --set dilation=2", "<f4", &[1, 1], [5]);
     place.gives("adaptive_avg_pool2d @c_order --set output_size=1,4", "<f4", &[1, 4], -1..3);
     place.gives("adaptive_max_pool2d @c_order --set output_size=2", "<f4", &[2, 2], [0, 2, 4, 6]);
+}
+
+#[test]
+fn run_takes_the_operators_of_models() {
+    let place = Place::new();
+    let save = |name: &str, shape: &[u64], values: &[i32]| {
+        let file = fs::File::create(place.path(name)).unwrap();
+        let options = npyz::WriteOptions::new().default_dtype().shape(shape);
+        let mut writer = options.writer(file).begin_nd().unwrap();
+        writer.extend(values.iter().copied()).and_then(|()| writer.finish()).unwrap();
+    };
+    save("x.npy", &[3, 1], &[7, 14, 28]);
+    save("weight.npy", &[2, 1, 1], &[10, 100]);
+    save("offsets.npy", &[3], &[0, 1, 3]);
+    place.gives("grouped_mm x.npy weight.npy offsets.npy", "<f8", &[3, 1], [70, 1400, 2800]);
+    place.gives("route @c_order --set top=2", "<i4", &[3, 2], [3, 2, 3, 2, 3, 2]);
+    place.gives("sample @c_order @ids --set top_k=1", "<i8", &[3], [3; 3]);
+
+    place.succeeds("run quantise_fp8 x.npy --set scaling=row --out q.npy --out s.npy");
+    let squares = [49, 98, 196, 98, 196, 392, 196, 392, 784];
+    place.gives("linear_fp8 q.npy s.npy q.npy s.npy", "<f4", &[3, 3], squares);
+
+    // A scale of 2 in f16, and signed codes.
+    save("blocks.npy", &[1, 34], &Vec::from_iter([0, 0x40].into_iter().chain(-16..16)));
+    place.gives(
+        "dequantise blocks.npy --set type=q8_0",
+        "<f4",
+        &[1, 32],
+        (-16..16).map(|code| 2 * code),
+    );
+
+    save("taps.npy", &[1, 2], &[1, 10]);
+    save("history.npy", &[2, 1, 1], &[1, 2]);
+    place.gives(
+        "causal_conv1d x.npy taps.npy history.npy offsets.npy",
+        "<f8",
+        &[3, 1],
+        [71, 142, 294],
+    );
+    assert_eq!(place.array("out.1.npy").2, [7.0, 28.0]);
 }
