@@ -1,19 +1,25 @@
 //! What `config.json` and `generation_config.json` say of a model.
 
 use std::f64::consts::TAU;
+use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::files::Files;
 
-/// Limits on the number of layers, and on every other size.
+const ARCHITECTURES: [&str; 4] = ["llama", "qwen2", "qwen3", "qwen3_moe"];
+
+/// Limits on the numbers of layers and of experts, and on every other size.
 const MAX_LAYERS: usize = 1024;
+pub const MAX_EXPERTS: usize = 1024;
 const MAX_SIZE: usize = 1 << 24;
 
 #[derive(Deserialize)]
 pub struct Config {
+    model_type: String,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub intermediate_size: usize,
@@ -35,6 +41,24 @@ pub struct Config {
     rope_scaling: Option<Rope>,
     /// Newer files have both of those settings here.
     rope_parameters: Option<Rope>,
+    /// Whether rope pairs the neighbouring elements of a head, and not its halves.
+    #[serde(skip)]
+    pub pairs_neighbours: bool,
+    #[serde(skip)]
+    experts: Option<Experts>,
+}
+
+#[derive(Deserialize)]
+pub struct Experts {
+    #[serde(alias = "num_local_experts")]
+    pub num_experts: usize,
+    pub num_experts_per_tok: usize,
+    pub moe_intermediate_size: usize,
+    #[serde(default)]
+    pub norm_topk_prob: bool,
+    /// Of each so many layers, the last has experts, unless it is among `mlp_only_layers`.
+    decoder_sparse_step: Option<NonZeroUsize>,
+    mlp_only_layers: Option<Vec<usize>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -65,42 +89,62 @@ struct Rope {
 
 impl Config {
     pub fn read(files: &Files) -> Result<Config> {
-        let json: Value = files.read_json("config.json")?;
-        let architecture = &json["model_type"];
-        ensure!(
-            architecture == "llama",
-            "the architecture is {architecture}, and only \"llama\" is supported"
-        );
-        for (name, supported) in [
-            ("hidden_act", "silu".into()),
-            ("mlp_bias", false.into()),
-            ("quantization_config", Value::Null),
-        ] {
-            ensure!(
-                json[name].is_null() || json[name] == supported,
-                "a `{name}` of {} is not supported",
-                json[name]
-            );
-        }
-        let mut config: Config = serde_json::from_value(json).context("config.json is damaged")?;
+        let mut config =
+            Config::from_json(files.read_json("config.json")?).context("config.json")?;
         let generation: Generation = files.read_optional_json("generation_config.json")?;
         config.eos_token_id = generation.eos_token_id.unwrap_or(config.eos_token_id);
+        Ok(config)
+    }
+
+    pub fn from_json(json: Value) -> Result<Config> {
+        let architecture = &json["model_type"];
+        ensure!(
+            ARCHITECTURES.iter().any(|known| architecture == known),
+            "the `model_type` is {architecture}, and only {ARCHITECTURES:?} are supported"
+        );
+        let quantisation = &json["quantization_config"];
+        for (name, value, supported) in [
+            ("hidden_act", &json["hidden_act"], Value::from("silu")),
+            ("mlp_bias", &json["mlp_bias"], false.into()),
+            ("use_sliding_window", &json["use_sliding_window"], false.into()),
+            (
+                "quantization_config",
+                quantisation.get("quant_method").unwrap_or(quantisation),
+                "fp8".into(),
+            ),
+        ] {
+            ensure!(
+                value.is_null() || *value == supported,
+                "a `{name}` of {value} is not supported"
+            );
+        }
+        let mut config: Config = deserialise(&json)?;
+        config.experts = (architecture == "qwen3_moe").then(|| deserialise(&json)).transpose()?;
         let heads = config.num_attention_heads;
         let key_heads = config.key_heads();
         let dim = config.head_size();
-        let sizes = [
-            config.vocab_size,
-            config.hidden_size,
-            config.intermediate_size,
-            heads,
-            key_heads,
-            dim,
+        let mut sizes = vec![
+            ("vocab_size", config.vocab_size, MAX_SIZE),
+            ("hidden_size", config.hidden_size, MAX_SIZE),
+            ("intermediate_size", config.intermediate_size, MAX_SIZE),
+            ("num_hidden_layers", config.num_hidden_layers, MAX_LAYERS),
+            ("num_attention_heads", heads, MAX_SIZE),
+            ("num_key_value_heads", key_heads, MAX_SIZE),
+            ("head_dim", dim, MAX_SIZE),
         ];
-        ensure!(
-            sizes.iter().all(|size| (1..=MAX_SIZE).contains(size))
-                && (1..=MAX_LAYERS).contains(&config.num_hidden_layers),
-            "config.json must have from 1 to {MAX_LAYERS} layers, and other sizes from 1 to {MAX_SIZE}"
-        );
+        sizes.extend(config.experts.iter().flat_map(|experts| {
+            [
+                ("num_experts", experts.num_experts, MAX_EXPERTS),
+                ("num_experts_per_tok", experts.num_experts_per_tok, experts.num_experts),
+                ("moe_intermediate_size", experts.moe_intermediate_size, MAX_SIZE),
+            ]
+        }));
+        for (name, size, most) in sizes {
+            ensure!(
+                (1..=most).contains(&size),
+                "`{name}` is {size}, and only sizes from 1 to {most} are supported"
+            );
+        }
         ensure!(
             heads.is_multiple_of(key_heads),
             "{heads} heads cannot share {key_heads} key heads"
@@ -111,9 +155,25 @@ impl Config {
         );
         ensure!(
             config.frequencies()?.iter().all(|frequency| frequency.is_finite()),
-            "the rope settings of config.json make no sense"
+            "the rope settings make no sense"
         );
         Ok(config)
+    }
+
+    pub fn has_qkv_bias(&self) -> bool {
+        self.attention_bias || self.model_type == "qwen2"
+    }
+
+    /// Whether each head's query and key are normalised before they are rotated.
+    pub fn has_head_norms(&self) -> bool {
+        self.model_type.starts_with("qwen3")
+    }
+
+    pub fn experts_of(&self, layer: usize) -> Option<&Experts> {
+        self.experts.as_ref().filter(|experts| {
+            (layer + 1).is_multiple_of(experts.decoder_sparse_step.map_or(1, usize::from))
+                && !experts.mlp_only_layers.iter().flatten().any(|&dense| dense == layer)
+        })
     }
 
     pub fn key_heads(&self) -> usize {
@@ -147,6 +207,11 @@ impl Config {
         };
         (0..pairs).map(frequency).collect()
     }
+}
+
+/// An error names the field that is wrong.
+fn deserialise<T: DeserializeOwned>(json: &Value) -> Result<T> {
+    Ok(serde_path_to_error::deserialize(json)?)
 }
 
 impl Tokens {

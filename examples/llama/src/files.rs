@@ -16,7 +16,7 @@ pub enum Files {
 impl Files {
     pub fn new(folder: Option<&Path>) -> Result<Files> {
         let Some(folder) = folder else { return Ok(Files::Hub(Hub::from_env()?)) };
-        ensure!(folder.is_dir(), "{} is not a folder", folder.display());
+        ensure!(folder.is_dir(), "{} is not a folder or a file", folder.display());
         Ok(Files::Folder(folder.to_owned()))
     }
 
@@ -28,18 +28,17 @@ impl Files {
         }
     }
 
-    pub fn read(&self, name: &str) -> Result<(PathBuf, Vec<u8>)> {
-        let path = match self {
-            Files::Folder(folder) => folder.join(name),
-            Files::Hub(hub) => hub.get(name)?,
-        };
-        let bytes = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        Ok((path, bytes))
+    pub fn path(&self, name: &str) -> Result<PathBuf> {
+        match self {
+            Files::Folder(folder) => Ok(folder.join(name)),
+            Files::Hub(hub) => hub.get(name),
+        }
     }
 
     /// Reads a file, and drops the byte order mark that some editors add.
     pub fn read_text(&self, name: &str) -> Result<(PathBuf, Vec<u8>)> {
-        let (path, bytes) = self.read(name)?;
+        let path = self.path(name)?;
+        let bytes = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
         Ok((path, bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).to_vec()))
     }
 

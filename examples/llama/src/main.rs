@@ -1,56 +1,36 @@
-//! Continues a prompt greedily with a Llama-architecture model. Every tensor operation is a ninetooth
-//! kernel, and each token after the first is one replay of a graph.
+//! Continues prompts with a Llama or Qwen model. Every tensor operation is a ninetooth kernel, and each token after the
+//! first is one replay of a graph.
 
+mod checkpoint;
 mod config;
+mod decoder;
 mod files;
+mod gguf;
 mod hub;
+mod load;
 mod model;
+mod options;
 mod prompt;
 mod weights;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use clap::{Parser, ValueEnum};
+use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
 use ninetooth::prelude::*;
-use tokenizers::Tokenizer;
 
 use config::Config;
+use decoder::{Decoder, prefill};
 use files::Files;
+use gguf::Gguf;
+use load::{Loader, Source};
 use model::Model;
-use weights::Weights;
-
-/// Continues a prompt greedily. NINETOOTH_DEVICE (cpu, cuda or cuda:N) chooses the device.
-#[derive(Parser)]
-#[command(name = "llama")]
-struct Options {
-    /// The text to continue
-    #[arg(long, allow_hyphen_values = true, default_value = "The capital of France is")]
-    prompt: String,
-    /// The most tokens to add. The model may end its text sooner
-    #[arg(long, default_value_t = 32)]
-    tokens: usize,
-    /// A folder with config.json, tokenizer.json and .safetensors weights. By default,
-    /// HuggingFaceTB/SmolLM2-135M-Instruct from the Hugging Face hub
-    #[arg(long, value_name = "FOLDER")]
-    model: Option<PathBuf>,
-    /// The type to compute in. By default, bf16 on a GPU and f32 on the CPU
-    #[arg(long)]
-    dtype: Option<Precision>,
-    /// To time a model from its config.json alone: random weights, and a token for each word
-    #[arg(long)]
-    random_weights: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Precision {
-    F16,
-    Bf16,
-    F32,
-}
+use options::{Options, Precision};
+use prompt::Encoder;
+use weights::Parameters;
 
 fn main() -> ExitCode {
     match run(&Options::parse()) {
@@ -76,79 +56,143 @@ fn run(options: &Options) -> Result<()> {
 }
 
 fn generate<T: Float>(options: &Options, device: &Device) -> Result<()> {
-    let files = Files::new(options.model.as_deref())?;
-    let config = Config::read(&files)?;
-    let tokenizer =
-        (!options.random_weights).then(|| prompt::read_tokenizer(&files)).transpose()?;
-    let mut tokens = match &tokenizer {
-        Some(tokenizer) => prompt::encode(&options.prompt, tokenizer, &config, &files)?,
-        None => vec![0; options.prompt.split_whitespace().count()],
+    let origin = Origin::open(options.model.as_deref())?;
+    let config = origin.config()?;
+    let encoder = (!options.random_weights).then(|| origin.encoder(&config)).transpose()?;
+    let encode = |prompt: &String| tokens_of(prompt, encoder.as_ref(), &config, options.tokens);
+    let mut texts = options.prompt.iter().map(encode).collect::<Result<Vec<_>>>()?;
+    let given: usize = texts.iter().map(Vec::len).sum();
+    let source = match options.random_weights {
+        true => Source::Random(options.random_type()),
+        false => origin.source()?,
+    };
+    let parameters = Parameters::<T>::load(&config, &Loader::new(&source, device)?)?;
+    let weights = parameters.used_per_token();
+    device.synchronize()?;
+    eprintln!("{device}, in {}", T::DTYPE);
+
+    let start = Instant::now();
+    let capacities: Vec<_> = texts.iter().map(|text| text.len() + options.tokens.max(1)).collect();
+    let model = Model::new(&config, parameters, &capacities)?;
+    let logits = prefill(&model, &texts, options.chunk.get())?;
+    device.synchronize()?;
+    let reading = start.elapsed().as_secs_f64();
+    let mut decoder = Decoder::new(&model, &texts, &logits, options.sampling(), options.seed)?;
+    eprintln!(
+        "read {given} tokens in {reading:.3} s, and had the first new one after {:.3} s, with any compiling and tuning",
+        start.elapsed().as_secs_f64()
+    );
+    options.logits.as_deref().map(|path| save(&logits, path)).transpose()?;
+
+    // The first text is printed as it grows, and the others after it.
+    let mut first = Printer { encoder: encoder.as_ref(), shown: 0 };
+    let mut have_ended = vec![false; texts.len()];
+    let start = Instant::now();
+    for _ in 0..options.tokens {
+        for ((text, has_ended), token) in texts.iter_mut().zip(&mut have_ended).zip(decoder.next()?)
+        {
+            *has_ended |= encoder.is_some() && config.eos_token_id.contains(token);
+            text.extend((!*has_ended).then_some(token));
+        }
+        if !have_ended.contains(&false) {
+            break;
+        }
+        first.show(&texts[0], false)?;
+    }
+    let steps_per_second = decoder.steps as f64 / start.elapsed().as_secs_f64();
+    first.show(&texts[0], true)?;
+    texts[1..].iter().try_for_each(|text| Printer { shown: 0, ..first }.show(text, true))?;
+    eprintln!(
+        "{} tokens, {:.1} tokens/s, {:.1} billion weights/s",
+        texts.iter().map(Vec::len).sum::<usize>() - given,
+        steps_per_second * texts.len() as f64,
+        steps_per_second * weights as f64 / 1e9
+    );
+    Ok(())
+}
+
+/// Where a model comes from.
+enum Origin {
+    Files(Files),
+    Gguf(Gguf),
+}
+
+impl Origin {
+    fn open(path: Option<&Path>) -> Result<Origin> {
+        match path.filter(|path| path.is_file()) {
+            Some(path) => Gguf::open(path).map(Origin::Gguf),
+            None => Files::new(path).map(Origin::Files),
+        }
+    }
+
+    fn config(&self) -> Result<Config> {
+        match self {
+            Origin::Files(files) => Config::read(files),
+            Origin::Gguf(file) => file.config(),
+        }
+    }
+
+    fn encoder(&self, config: &Config) -> Result<Encoder> {
+        match self {
+            Origin::Files(files) => Encoder::read(files, config),
+            Origin::Gguf(file) => file.encoder(),
+        }
+    }
+
+    fn source(self) -> Result<Source> {
+        match self {
+            Origin::Files(files) => checkpoint::of_safetensors(&files).map(Source::Files),
+            Origin::Gguf(file) => Ok(Source::Files(file.checkpoint)),
+        }
+    }
+}
+
+/// The tokens of a prompt, if the model can add so many more to them.
+fn tokens_of(
+    prompt: &str,
+    encoder: Option<&Encoder>,
+    config: &Config,
+    more: usize,
+) -> Result<Vec<u32>> {
+    let tokens = match encoder {
+        Some(encoder) => encoder.encode(prompt)?,
+        // Different tokens go to different experts.
+        None => (0..)
+            .zip(prompt.split_whitespace())
+            .map(|(id, _)| id % config.vocab_size as u32)
+            .collect(),
     };
     let given = tokens.len();
     let context_length = config.max_position_embeddings;
     ensure!(given > 0, "the prompt has no tokens");
     ensure!(
-        given.saturating_add(options.tokens) <= context_length,
-        "{given} tokens of the prompt and {} more are past the model's context length of {context_length}",
-        options.tokens
+        given.saturating_add(more) <= context_length,
+        "{given} tokens of the prompt and {more} more are past the model's context length of {context_length}"
     );
     if let Some(token) = tokens.iter().find(|&&token| token as usize >= config.vocab_size) {
-        anyhow::bail!(
-            "the tokenizer gives token {token}, and the model has only {}",
-            config.vocab_size
-        );
+        bail!("the tokenizer gives token {token}, and the model has only {}", config.vocab_size);
     }
-    let weights = if options.random_weights {
-        Weights::<T>::random(&config, device)
-    } else {
-        Weights::read(&config, &files, device)
-    }?;
-    let bytes = weights.bytes_per_token();
-    let mut text = Text { tokenizer: tokenizer.as_ref(), shown: 0 };
-    eprintln!("{device}, in {}", T::DTYPE);
-
-    let start = Instant::now();
-    let model = Model::new(&config, weights, given + options.tokens)?;
-    let mut decoder = model.start(&tokens)?;
-    eprintln!(
-        "read {given} tokens in {:.2} s, with any compiling and tuning",
-        start.elapsed().as_secs_f64()
-    );
-    let start = Instant::now();
-    for _ in 0..options.tokens {
-        let token = decoder.next()?;
-        if tokenizer.is_some() && config.eos_token_id.contains(token) {
-            break;
-        }
-        tokens.push(token);
-        text.show(&tokens, false)?;
-    }
-    let seconds = start.elapsed().as_secs_f64();
-    text.show(&tokens, true)?;
-    let rate = decoder.steps as f64 / seconds;
-    eprintln!(
-        "{} tokens, {rate:.1} tokens/s, {:.1} GB/s of weights",
-        tokens.len() - given,
-        rate * bytes as f64 / 1e9
-    );
-    Ok(())
+    Ok(tokens)
 }
 
-/// Prints text as its tokens come.
-struct Text<'a> {
-    tokenizer: Option<&'a Tokenizer>,
+fn save<T: Float>(logits: &Tensor<T>, path: &Path) -> Result<()> {
+    let values: Vec<_> = logits.to_vec()?.into_iter().map(|logit| logit.to_f64() as f32).collect();
+    let json = serde_json::to_vec(&Vec::from_iter(values.chunks(logits.shape()[1])))?;
+    std::fs::write(path, json).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Prints a text as its tokens come.
+struct Printer<'a> {
+    encoder: Option<&'a Encoder>,
     /// How many bytes of the text have been printed.
     shown: usize,
 }
 
-impl Text<'_> {
+impl Printer<'_> {
     /// A character may span tokens, so an unfinished one waits unless this is the `last` time.
     fn show(&mut self, tokens: &[u32], last: bool) -> Result<()> {
-        let Some(tokenizer) = self.tokenizer else { return Ok(()) };
-        let text = tokenizer
-            .decode(tokens, true)
-            .map_err(|error| anyhow!(error))
-            .context("cannot decode the tokens")?;
+        let Some(encoder) = self.encoder else { return Ok(()) };
+        let text = encoder.decode(tokens)?;
         let whole = if last { &text } else { text.trim_end_matches(char::REPLACEMENT_CHARACTER) };
         let mut out = io::stdout().lock();
         write!(

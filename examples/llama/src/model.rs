@@ -1,197 +1,149 @@
-//! The forward pass. The position and the last token live on the device, so every step is the same graph.
+//! The forward pass over some tokens of several sequences, whose keys and values go to a paged cache.
 
-use anyhow::Result;
-use ninetooth::Graph;
-use ninetooth::ops::{self, Attention, PagedCache, alloc};
+use ninetooth::Result;
+use ninetooth::ops::{self, Attention, PagedAttention, PagedCache, alloc};
 use ninetooth::prelude::*;
 
 use crate::config::Config;
-use crate::weights::Weights;
+use crate::weights::{Layer, Parameters};
 
 /// The keys in a page of the cache.
 const PAGE: usize = 16;
 
 pub struct Model<'a, T: Float> {
     config: &'a Config,
-    weights: Weights<T>,
-    frequencies: Tensor<f32>,
-    caches: Vec<KvCache<T>>,
-    /// The page table of the one sequence, whose pages are in order.
+    parameters: Parameters<T>,
+    /// The tables of rope, with a row for each position.
+    sin: Tensor<f32>,
+    cos: Tensor<f32>,
+    /// The keys and the values of each layer, each `[slots, heads, dim]`.
+    caches: Vec<[Tensor<T>; 2]>,
     table: Tensor<i32>,
+    /// Where each sequence starts in the cache. Its pages follow each other.
+    pub first_slots: Vec<usize>,
 }
 
-/// The keys and values of one layer, each `[slots, heads, dim]`.
-struct KvCache<T: Float> {
-    keys: Tensor<T>,
-    values: Tensor<T>,
-}
-
-/// Gives the tokens that follow a prompt.
-pub struct Decoder {
-    step: Graph,
-    token: Tensor<i64>,
-    started: bool,
-    pub steps: usize,
+/// The tokens of one pass, in the order of their sequences. All of it is on the device, so one graph serves every step.
+pub struct Batch {
+    pub tokens: Tensor<i64>,
+    pub positions: Tensor<i32>,
+    pub slots: Tensor<i32>,
+    /// The tokens of each sequence so far, with these.
+    pub lengths: Tensor<i32>,
+    /// Where each sequence's tokens start among these. `None` if each has one.
+    pub offsets: Option<Tensor<i32>>,
 }
 
 #[kernel]
 fn angles(
-    #[shape(n)] positions: &Tensor<i32>,
     #[shape(pairs)] frequencies: &Tensor<f32>,
     #[shape(n, pairs)] sin: &mut Tensor<f32>,
     #[shape(n, pairs)] cos: &mut Tensor<f32>,
 ) {
-    apply(
-        (positions.tile(1).unsqueeze(1), sin.tile((1, ..)), cos.tile((1, ..))),
-        |position, sin, cos| {
-            let angle = position.load().to::<f32>() * frequencies.load();
-            sin.store(angle.sin());
-            cos.store(angle.cos());
-        },
-    );
-}
-
-#[kernel]
-fn advance(#[shape(1)] position: &mut Tensor<i32>, #[shape(1)] length: &mut Tensor<i32>) {
-    apply((position.tile(1), length.tile(1)), |position, length| {
-        position.store(length.load());
-        length.store(length.load() + 1);
+    apply((sin.tile((1, ..)), cos.tile((1, ..))), |sin, cos| {
+        let angle = program_id(0).to::<f32>() * frequencies.load();
+        sin.store(angle.sin());
+        cos.store(angle.cos());
     });
 }
 
 impl<'a, T: Float> Model<'a, T> {
-    /// Makes a model whose KV cache has room for `capacity` tokens.
-    pub fn new(config: &'a Config, weights: Weights<T>, capacity: usize) -> Result<Self> {
-        let device = weights.embedding.device();
-        let pages = capacity.div_ceil(PAGE);
-        let cache = || {
-            Tensor::empty(
-                device,
-                [pages.saturating_mul(PAGE), config.key_heads(), config.head_size()],
-            )
-        };
-        let caches = weights
-            .layers
-            .iter()
-            .map(|_| Ok(KvCache { keys: cache()?, values: cache()? }))
-            .collect::<Result<_>>()?;
-        let table = Tensor::from_slice(device, [1, pages], &(0..).take(pages).collect::<Vec<_>>())?;
-        let frequencies =
-            Tensor::from_slice(device, [config.head_size() / 2], &config.frequencies()?)?;
-        Ok(Model { config, weights, frequencies, caches, table })
+    /// Makes a model whose cache has room for sequences of so many tokens.
+    pub fn new(
+        config: &'a Config,
+        parameters: Parameters<T>,
+        capacities: &[usize],
+    ) -> Result<Self> {
+        let device = parameters.embedding.device();
+        let mut first_slots = Vec::new();
+        let mut slots = 0usize;
+        for capacity in capacities {
+            first_slots.push(slots);
+            slots = slots.saturating_add(capacity.div_ceil(PAGE).saturating_mul(PAGE));
+        }
+        let cache = || Tensor::empty(device, [slots, config.key_heads(), config.head_size()]);
+        let caches =
+            parameters.layers.iter().map(|_| Ok([cache()?, cache()?])).collect::<Result<_>>()?;
+        let longest = capacities.iter().copied().max().unwrap_or(0);
+        let most_pages = longest.div_ceil(PAGE);
+        let pages = first_slots.iter().flat_map(|first| (first / PAGE..).take(most_pages));
+        let pages: Vec<_> = pages.map(|page| page as i32).collect();
+        let table = Tensor::from_slice(device, [capacities.len(), most_pages], &pages)?;
+        let mut sin = Tensor::empty(device, [longest, config.head_size() / 2])?;
+        let mut cos = Tensor::empty(device, sin.shape())?;
+        angles(&parameters.frequencies, &mut sin, &mut cos)?;
+        Ok(Model { config, parameters, sin, cos, caches, table, first_slots })
     }
 
-    /// Runs the prefill on a prompt, which must have at least one token, and records the decoding
-    /// step as a graph.
-    pub fn start(mut self, prompt: &[u32]) -> Result<Decoder> {
-        let device = &self.table.device().clone();
-        let count = prompt.len();
-        let tokens = Tensor::from_slice(
-            device,
-            [count],
-            &prompt.iter().map(|&token| token.into()).collect::<Vec<_>>(),
-        )?;
-        let positions =
-            Tensor::from_slice(device, [count], &(0..).take(count).collect::<Vec<_>>())?;
-        let mut token = alloc::argmax(&self.logits(&tokens, &positions, None)?, Some(-1))?;
-
-        let mut position = Tensor::zeros(device, [1])?;
-        let mut length = Tensor::from_slice(device, [1], &[count as i32])?;
-        let step = device.record(|| {
-            advance(&mut position, &mut length)?;
-            let logits = self.logits(&token, &position, Some(&length))?;
-            ops::argmax(&logits, Some(-1), &mut token)
-        })?;
-        device.synchronize()?;
-        Ok(Decoder { step, token, started: false, steps: 0 })
+    pub fn device(&self) -> &Device {
+        self.table.device()
     }
 
-    /// The logits of the last token. With a `length`, this is a decoding step: there is one token,
-    /// and it attends to the KV cache.
-    fn logits(
-        &mut self,
-        tokens: &Tensor<i64>,
-        positions: &Tensor<i32>,
-        length: Option<&Tensor<i32>>,
-    ) -> ninetooth::Result<Tensor<T>> {
-        let config = self.config;
-        let weights = &self.weights;
-        let count = tokens.len();
-        let heads = config.num_attention_heads;
-        let key_heads = config.key_heads();
-        let dim = config.head_size();
-        let eps = config.rms_norm_eps;
-        let table = || Tensor::empty(tokens.device(), [count, dim / 2]);
-        let mut sin = table()?;
-        let mut cos = table()?;
-        angles(positions, &self.frequencies, &mut sin, &mut cos)?;
-
-        let mut residual = alloc::embedding(&weights.embedding, tokens)?;
-        let mut x = alloc::rms_norm(&residual, &weights.layers[0].attention_norm, eps)?;
-        let next_norms =
-            weights.layers[1..].iter().map(|next| &next.attention_norm).chain([&weights.last_norm]);
-        for ((layer, KvCache { keys, values }), next_norm) in
-            weights.layers.iter().zip(&mut self.caches).zip(next_norms)
-        {
-            let qkv = alloc::linear(&x, &layer.qkv, layer.qkv_bias.as_ref())?.reshape([
-                count,
-                heads + 2 * key_heads,
-                dim,
-            ])?;
-            let rotated = alloc::rope(&qkv.slice(1, ..heads + key_heads)?, &sin, &cos)?;
-            let q = rotated.slice(1, ..heads)?;
-            let k = rotated.slice(1, heads..)?;
-            let v = qkv.slice(1, heads + key_heads..)?;
-            ops::kv_cache_append(&k, &v, positions, keys, values)?;
-            let mut attended = Tensor::empty(tokens.device(), [count, heads, dim])?;
-            if let Some(lengths) = length {
-                let pages = [self.table.len(), PAGE, key_heads, dim];
-                let cache = PagedCache {
-                    keys: &keys.reshape(pages)?,
-                    values: &values.reshape(pages)?,
-                    table: &self.table,
-                    lengths,
-                };
-                ops::decode_attention(&q, &cache, Attention::default(), &mut attended)?;
-            } else {
-                let causal = Attention::default().causal(true);
-                ops::attention(
-                    &by_head(&q)?,
-                    &by_head(&k)?,
-                    &by_head(&v)?,
-                    None,
-                    causal,
-                    &mut by_head(&attended)?,
-                )?;
-            }
-            x = alloc::linear(
-                &attended.reshape([count, heads * dim])?,
-                &layer.output,
-                layer.output_bias.as_ref(),
-            )?;
+    /// The last hidden state of each token, normalised.
+    pub fn forward(&self, batch: &Batch) -> Result<Tensor<T>> {
+        let Parameters { embedding, layers, last_norm, .. } = &self.parameters;
+        let eps = self.config.rms_norm_eps;
+        let mut residual = alloc::embedding(embedding, &batch.tokens)?;
+        let mut x = alloc::rms_norm(&residual, &layers[0].attention_norm, eps)?;
+        let next_norms = layers[1..].iter().map(|next| &next.attention_norm).chain([last_norm]);
+        for ((layer, cache), next_norm) in layers.iter().zip(&self.caches).zip(next_norms) {
+            x = self.attend(&x, layer, cache, batch)?;
             ops::fused_add_rms_norm(&mut x, &mut residual, &layer.mlp_norm, eps)?;
-            x = alloc::linear(&alloc::gated_mlp(&x, &layer.gate_and_up)?, &layer.down, None)?;
+            x = layer.mlp.apply(&x)?;
             ops::fused_add_rms_norm(&mut x, &mut residual, next_norm, eps)?;
         }
-        alloc::linear(
-            &x.slice(0, count - 1..)?,
-            weights.head.as_ref().unwrap_or(&weights.embedding),
-            None,
-        )
+        Ok(x)
     }
-}
 
-/// `[tokens, heads, dim]` as `[1, heads, tokens, dim]`.
-fn by_head<T: Element>(x: &Tensor<T>) -> ninetooth::Result<Tensor<T>> {
-    x.expand([&[1], x.shape()].concat())?.transpose(1, 2)
-}
+    pub fn logits(&self, hidden: &Tensor<T>) -> Result<Tensor<T>> {
+        self.parameters.head.apply(hidden)
+    }
 
-impl Decoder {
-    pub fn next(&mut self) -> Result<u32> {
-        if std::mem::replace(&mut self.started, true) {
-            self.step.replay()?;
-            self.steps += 1;
+    fn attend(
+        &self,
+        x: &Tensor<T>,
+        layer: &Layer<T>,
+        [keys, values]: &[Tensor<T>; 2],
+        batch: &Batch,
+    ) -> Result<Tensor<T>> {
+        let config = self.config;
+        let [count, heads, key_heads, dim] = [
+            batch.tokens.len(),
+            config.num_attention_heads,
+            config.key_heads(),
+            config.head_size(),
+        ];
+        let qkv = layer.qkv.apply(x)?.reshape([count, heads + 2 * key_heads, dim])?;
+        let (mut qk, v) = qkv.split_at(1, heads + key_heads)?;
+        if let Some([q_norm, k_norm]) = &layer.head_norms {
+            let (q, k) = qk.split_at(1, heads)?;
+            qk = Tensor::empty(x.device(), qk.shape())?;
+            ops::rms_norm(&q, q_norm, config.rms_norm_eps, &mut qk.slice(1, ..heads)?)?;
+            ops::rms_norm(&k, k_norm, config.rms_norm_eps, &mut qk.slice(1, heads..)?)?;
         }
-        Ok(self.token.to_vec()?[0].try_into()?)
+        let rope =
+            if config.pairs_neighbours { alloc::rope_interleaved_at } else { alloc::rope_at };
+        let (q, k) = rope(&qk, &batch.positions, &self.sin, &self.cos)?.split_at(1, heads)?;
+        ops::kv_cache_append(
+            &k,
+            &v,
+            &batch.slots,
+            &mut keys.slice(0, ..)?,
+            &mut values.slice(0, ..)?,
+        )?;
+        let pages = [keys.shape()[0] / PAGE, PAGE, key_heads, dim];
+        let cache = PagedCache {
+            keys: &keys.reshape(pages)?,
+            values: &values.reshape(pages)?,
+            table: &self.table,
+            lengths: &batch.lengths,
+        };
+        let attended = match &batch.offsets {
+            Some(offsets) => {
+                alloc::paged_attention(&q, offsets, &cache, None, PagedAttention::default())?
+            }
+            None => alloc::decode_attention(&q, &cache, Attention::default())?,
+        };
+        layer.output.apply(&attended.reshape([count, heads * dim])?)
     }
 }

@@ -1,189 +1,199 @@
-//! A model's weights on the device. Projections of the same input are concatenated into one matrix.
+//! A model's weights on the device.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use anyhow::{Context, Result, bail, ensure};
-use ninetooth::ops;
+use anyhow::{Context, Result};
+use ninetooth::ops::{self, Routing, Weights, alloc};
 use ninetooth::prelude::*;
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
-use serde::Deserialize;
 
 use crate::config::Config;
-use crate::files::Files;
+use crate::load::{Loader, Part, plain};
 
-const INDEX: &str = "model.safetensors.index.json";
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 
-pub struct Weights<T: Float> {
+/// What GGUF keeps of Llama 3's rope scaling: a divisor for each frequency.
+const ROPE_DIVISORS: &str = "rope_freqs.weight";
+
+pub struct Parameters<T: Float> {
     pub embedding: Tensor<T>,
+    pub frequencies: Tensor<f32>,
     pub layers: Vec<Layer<T>>,
     pub last_norm: Tensor<T>,
-    /// `None` if it is tied to the embedding.
-    pub head: Option<Tensor<T>>,
+    pub head: Linear<T>,
 }
 
 pub struct Layer<T: Float> {
     pub attention_norm: Tensor<T>,
-    pub qkv: Tensor<T>,
-    pub qkv_bias: Option<Tensor<T>>,
-    pub output: Tensor<T>,
-    pub output_bias: Option<Tensor<T>>,
+    pub qkv: Linear<T>,
+    /// Those of the queries and of the keys.
+    pub head_norms: Option<[Tensor<T>; 2]>,
+    pub output: Linear<T>,
     pub mlp_norm: Tensor<T>,
-    pub gate_and_up: Tensor<T>,
-    pub down: Tensor<T>,
+    pub mlp: Mlp<T>,
 }
 
-/// The part of the weights that each tensor of a checkpoint fills, by its name.
-type Parts<T> = BTreeMap<String, Tensor<T>>;
-
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
+/// A matrix as runs of rows, each of one type.
+pub struct Linear<T: Float> {
+    parts: Vec<Weights<T>>,
+    bias: Option<Tensor<T>>,
 }
 
-impl<T: Float> Weights<T> {
-    pub fn read(config: &Config, files: &Files, device: &Device) -> Result<Self> {
-        let shards: BTreeSet<_> = match files.has(INDEX) {
-            true => files.read_json::<Index>(INDEX)?.weight_map.into_values().collect(),
-            false => ["model.safetensors".to_owned()].into(),
+pub enum Mlp<T: Float> {
+    Dense { gate_and_up: Linear<T>, down: Linear<T> },
+    Routed(Box<Routed<T>>),
+}
+
+pub struct Routed<T: Float> {
+    router: Linear<T>,
+    top: usize,
+    routing: Routing,
+    gate_and_up: Weights<T>,
+    down: Weights<T>,
+}
+
+impl<T: Float> Parameters<T> {
+    pub fn load(config: &Config, loader: &Loader<'_>) -> Result<Self> {
+        let layers = (0..config.num_hidden_layers).map(|layer| Layer::load(config, loader, layer));
+        let layers = layers.collect::<Result<_>>()?;
+        let table = |name: &str| {
+            loader.matrices(&[(name.to_owned(), config.vocab_size)], config.hidden_size)
         };
-        let (mut weights, mut parts) = Weights::empty(config, device)?;
-        for shard in shards {
-            let (path, bytes) = files.read(&shard)?;
-            let tensors = SafeTensors::deserialize(&bytes)
-                .with_context(|| format!("{} is damaged", path.display()))?;
-            for (name, stored) in tensors.iter() {
-                // As in transformers, a stored head is used even if the config ties it.
-                if name == HEAD && weights.head.is_none() {
-                    let head = Tensor::empty(device, weights.embedding.shape())?;
-                    parts.insert(HEAD.to_owned(), weights.head.insert(head).slice(0, ..)?);
-                }
-                let Some(mut part) = parts.remove(name) else { continue };
-                upload(&stored, &mut part)
-                    .with_context(|| format!("`{name}` of {}", path.display()))?;
-            }
+        // As in transformers, a stored head is used even if the config ties it. Tied weights may be under either name.
+        let is_tied = config.tie_word_embeddings && !(loader.has(HEAD) && loader.has(EMBEDDING));
+        let first = table(if is_tied && loader.has(HEAD) { HEAD } else { EMBEDDING })?;
+        let embedding = plain(&first[0]).context(EMBEDDING)?;
+        let head = Linear { parts: if is_tied { first } else { table(HEAD)? }, bias: None };
+        let last_norm = loader.vector(&[("model.norm.weight".to_owned(), config.hidden_size)])?;
+        let pairs = config.head_size() / 2;
+        let mut frequencies =
+            Tensor::from_slice(embedding.device(), [pairs], &config.frequencies()?)?;
+        if loader.has(ROPE_DIVISORS) {
+            frequencies =
+                alloc::div(&frequencies, &loader.vector(&[(ROPE_DIVISORS.to_owned(), pairs)])?)?;
         }
-        // A file may keep tied weights under either name.
-        let is_the_only_copy = config.tie_word_embeddings && parts.contains_key(EMBEDDING);
-        if let Some(head) = weights.head.take_if(|_| is_the_only_copy) {
-            weights.embedding = head;
-            parts.remove(EMBEDDING);
-        }
-        parts.keys().next().map_or(Ok(weights), |name| bail!("the weights lack `{name}`"))
+        Ok(Parameters { embedding, frequencies, layers, last_norm, head })
     }
 
-    pub fn random(config: &Config, device: &Device) -> Result<Self> {
-        #[kernel]
-        fn fill<T: Float>(seed: u64, x: &mut Tensor<T>) {
-            apply((arrange::elements(x),), |x| x.store(random_normal(seed, x.position()) * 0.02));
-        }
-
-        let (weights, mut parts) = Weights::empty(config, device)?;
-        (0..).zip(parts.values_mut()).try_for_each(|(seed, part)| fill(seed, part))?;
-        Ok(weights)
+    /// The weights of the matrices that a token passes through.
+    pub fn used_per_token(&self) -> usize {
+        let of_layer =
+            |layer: &Layer<T>| layer.qkv.len() + layer.output.len() + layer.mlp.used_per_token();
+        self.layers.iter().map(of_layer).sum::<usize>() + self.head.len()
     }
+}
 
-    fn empty(config: &Config, device: &Device) -> Result<(Self, Parts<T>)> {
-        let mut parts = Parts::new();
-        // Allocates the concatenation of several tensors along their rows. `columns` is the rest of
-        // their shape.
-        let mut joined = |prefix: &str,
-                          members: &[(&str, usize)],
-                          suffix: &str,
-                          columns: &[usize]|
-         -> Result<_> {
-            let rows = members.iter().map(|(_, rows)| rows).sum();
-            let whole = Tensor::empty(device, [&[rows], columns].concat())?;
-            let mut first = 0;
-            for (name, rows) in members {
-                parts.insert(
-                    format!("{prefix}{name}.{suffix}"),
-                    whole.slice(0, first..first + rows)?,
-                );
-                first += rows;
-            }
-            Ok(whole)
+impl<T: Float> Layer<T> {
+    fn load(config: &Config, loader: &Loader<'_>, layer: usize) -> Result<Self> {
+        let parts = |members: &[(&str, usize)], suffix: &str| -> Vec<Part> {
+            let part = |&(name, rows): &(&str, usize)| {
+                (format!("model.layers.{layer}.{name}.{suffix}"), rows)
+            };
+            members.iter().map(part).collect()
         };
-        let Config {
-            hidden_size: hidden,
-            intermediate_size: intermediate,
-            vocab_size: vocabulary,
-            ..
-        } = *config;
-        let [queries, keys] = [config.num_attention_heads, config.key_heads()]
-            .map(|heads| heads * config.head_size());
+        let norm = |name, length| loader.vector(&parts(&[(name, length)], "weight"));
+        let linear = |members: &[(&str, usize)], k: usize, has_bias: bool| -> Result<_> {
+            let bias = has_bias.then(|| loader.vector(&parts(members, "bias"))).transpose()?;
+            Ok(Linear { parts: loader.matrices(&parts(members, "weight"), k)?, bias })
+        };
+        let (hidden, dim) = (config.hidden_size, config.head_size());
+        let [queries, keys] =
+            [config.num_attention_heads, config.key_heads()].map(|heads| heads * dim);
         let qkv =
             [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
-        let output = [("self_attn.o_proj", hidden)];
-        let mut layers = Vec::new();
-        for layer in 0..config.num_hidden_layers {
-            let prefix = &format!("model.layers.{layer}.");
-            layers.push(Layer {
-                attention_norm: joined(prefix, &[("input_layernorm", hidden)], "weight", &[])?,
-                qkv: joined(prefix, &qkv, "weight", &[hidden])?,
-                qkv_bias: config
-                    .attention_bias
-                    .then(|| joined(prefix, &qkv, "bias", &[]))
-                    .transpose()?,
-                output: joined(prefix, &output, "weight", &[queries])?,
-                output_bias: config
-                    .attention_bias
-                    .then(|| joined(prefix, &output, "bias", &[]))
-                    .transpose()?,
-                mlp_norm: joined(prefix, &[("post_attention_layernorm", hidden)], "weight", &[])?,
-                gate_and_up: joined(
-                    prefix,
-                    &[("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)],
-                    "weight",
-                    &[hidden],
+        let mlp = if let Some(experts) = config.experts_of(layer) {
+            let (count, inner) = (experts.num_experts, experts.moe_intermediate_size);
+            let of_all = |names: &[&str], n: usize, k: usize| {
+                let of_one =
+                    |expert| names.iter().map(move |name| format!("mlp.experts.{expert}.{name}"));
+                let all =
+                    (0..count).flat_map(of_one).flat_map(|name| parts(&[(&name, n)], "weight"));
+                loader.experts(count, &all.collect::<Vec<_>>(), k)
+            };
+            Mlp::Routed(Box::new(Routed {
+                router: linear(&[("mlp.gate", count)], hidden, false)?,
+                top: experts.num_experts_per_tok,
+                routing: Routing::default().renormalise(experts.norm_topk_prob),
+                gate_and_up: of_all(&["gate_proj", "up_proj"], inner, hidden)?,
+                down: of_all(&["down_proj"], hidden, inner)?,
+            }))
+        } else {
+            let inner = config.intermediate_size;
+            Mlp::Dense {
+                gate_and_up: linear(
+                    &[("mlp.gate_proj", inner), ("mlp.up_proj", inner)],
+                    hidden,
+                    false,
                 )?,
-                down: joined(prefix, &[("mlp.down_proj", hidden)], "weight", &[intermediate])?,
-            });
-        }
-        let embedding = joined("model.", &[("embed_tokens", vocabulary)], "weight", &[hidden])?;
-        let last_norm = joined("model.", &[("norm", hidden)], "weight", &[])?;
-        let head = (!config.tie_word_embeddings)
-            .then(|| joined("", &[("lm_head", vocabulary)], "weight", &[hidden]))
-            .transpose()?;
-        Ok((Weights { embedding, layers, last_norm, head }, parts))
-    }
-
-    /// The bytes of the matrices that each step reads.
-    pub fn bytes_per_token(&self) -> usize {
-        let matrices = self
-            .layers
-            .iter()
-            .flat_map(|layer| [&layer.qkv, &layer.output, &layer.gate_and_up, &layer.down]);
-        matrices
-            .chain([self.head.as_ref().unwrap_or(&self.embedding)])
-            .map(Tensor::len)
-            .sum::<usize>()
-            * size_of::<T>()
+                down: linear(&[("mlp.down_proj", hidden)], inner, false)?,
+            }
+        };
+        let head_norms =
+            || anyhow::Ok([norm("self_attn.q_norm", dim)?, norm("self_attn.k_norm", dim)?]);
+        Ok(Layer {
+            attention_norm: norm("input_layernorm", hidden)?,
+            qkv: linear(&qkv, hidden, config.has_qkv_bias())?,
+            head_norms: config.has_head_norms().then(head_norms).transpose()?,
+            output: linear(&[("self_attn.o_proj", hidden)], queries, config.attention_bias)?,
+            mlp_norm: norm("post_attention_layernorm", hidden)?,
+            mlp,
+        })
     }
 }
 
-fn upload<T: Float>(stored: &TensorView<'_>, part: &mut Tensor<T>) -> Result<()> {
-    fn convert<S: Float, T: Float, const N: usize>(
-        bytes: &[u8],
-        decode: fn([u8; N]) -> S,
-        part: &mut Tensor<T>,
-    ) -> Result<()> {
-        let values: Vec<_> = bytes.as_chunks().0.iter().copied().map(decode).collect();
-        Ok(ops::copy(&Tensor::from_slice(part.device(), part.shape(), &values)?, part)?)
+impl<T: Float> Linear<T> {
+    pub fn apply(&self, x: &Tensor<T>) -> ninetooth::Result<Tensor<T>> {
+        if let [Weights::Plain(weight)] = &self.parts[..] {
+            return alloc::linear(x, weight, self.bias.as_ref());
+        }
+        let width = self.parts.iter().map(|part| part.shape()[0]).sum();
+        let out = Tensor::empty(x.device(), [x.shape()[0], width])?;
+        let mut first = 0;
+        for part in &self.parts {
+            let columns = &mut out.slice(1, first..first + part.shape()[0])?;
+            first += part.shape()[0];
+            match part {
+                Weights::Plain(weight) => ops::linear(x, weight, None, columns),
+                Weights::Quantised(weight) => ops::linear_quantised(x, weight, columns),
+                Weights::Fp8(weight) => ops::linear_fp8(
+                    &alloc::quantise_fp8(x, weight.scaling_of_inputs())?,
+                    weight,
+                    columns,
+                ),
+                _ => unreachable!("the loader makes no other weights"),
+            }?;
+        }
+        match &self.bias {
+            Some(bias) => alloc::add(&out, bias),
+            None => Ok(out),
+        }
     }
 
-    ensure!(
-        stored.shape() == part.shape(),
-        "it is {:?}, and config.json implies {:?}",
-        stored.shape(),
-        part.shape()
-    );
-    match stored.dtype() {
-        Dtype::F16 => convert(stored.data(), f16::from_le_bytes, part),
-        Dtype::BF16 => convert(stored.data(), bf16::from_le_bytes, part),
-        Dtype::F32 => convert(stored.data(), f32::from_le_bytes, part),
-        other => bail!("weights of {other} are not supported"),
+    fn len(&self) -> usize {
+        self.parts.iter().map(|part| part.shape().iter().product::<usize>()).sum()
+    }
+}
+
+impl<T: Float> Mlp<T> {
+    pub fn apply(&self, x: &Tensor<T>) -> ninetooth::Result<Tensor<T>> {
+        match self {
+            Mlp::Dense { gate_and_up, down } => down.apply(&match &gate_and_up.parts[..] {
+                [Weights::Plain(weight)] => alloc::gated_mlp(x, weight)?,
+                _ => alloc::silu_and_mul(&gate_and_up.apply(x)?)?,
+            }),
+            Mlp::Routed(layer) => {
+                let (ids, weights) =
+                    alloc::route(&layer.router.apply(x)?, None, layer.top, layer.routing)?;
+                alloc::moe(x, &ids, &weights, &layer.gate_and_up, &layer.down)
+            }
+        }
+    }
+
+    fn used_per_token(&self) -> usize {
+        match self {
+            Mlp::Dense { gate_and_up, down } => gate_and_up.len() + down.len(),
+            Mlp::Routed(layer) => {
+                layer.router.len()
+                    + 3 * layer.top * layer.down.shape()[1..].iter().product::<usize>()
+            }
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Runs the command on a tiny model that the test makes, against the architecture's definition in `f64`.
 
+mod checkpoints;
 mod hub;
 
 use std::collections::BTreeMap;
