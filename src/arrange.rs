@@ -97,7 +97,7 @@ pub(crate) fn row_count() -> Sym {
 
 /// The width of a tile of a row, and the step from one to the next.
 #[track_caller]
-fn column_count(length: Sym) -> (Sym, Sym) {
+pub(crate) fn column_count(length: Sym) -> (Sym, Sym) {
     let block = block_size_from("block", 16);
     (length.min(block).max(1), block)
 }

@@ -3,10 +3,13 @@
 // `ops` is written with the macros, which name this crate as its users do.
 extern crate self as ninetooth;
 
+mod any_tensor;
 pub mod arrange;
+pub mod fusion;
 pub mod mx;
 pub mod ops;
 
+pub use any_tensor::AnyTensor;
 pub use cudarc;
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
@@ -77,6 +80,7 @@ pub mod __private {
     pub use ninetooth_core::language::messages::{HostArgument, Message, MessageArgument};
     pub use ninetooth_core::language::parameters::*;
     pub use ninetooth_core::language::{Read, Write, require_that};
+    pub use ninetooth_core::trace::Handle;
     pub use ninetooth_runtime::{Argument, TensorOf};
 }
 
@@ -86,6 +90,7 @@ pub mod __private {
 #[doc = include_str!("../docs/language.md")]
 #[doc = include_str!("../docs/operators.md")]
 #[doc = include_str!("../docs/models.md")]
+#[doc = include_str!("../docs/fusion.md")]
 #[doc = include_str!("../docs/debugging.md")]
 #[doc = include_str!("../docs/fast.md")]
 #[doc = include_str!("../docs/serving.md")]

@@ -1,10 +1,7 @@
-//! Tensors whose element type is known only at run time.
+//! From element types that are known only at run time to Rust's.
 
-use std::any::Any;
-
-use anyhow::{Context, Result};
-use ninetooth::prelude::*;
-use ninetooth::{DType, ops};
+use anyhow::Result;
+use ninetooth::{AnyTensor, DType};
 
 /// Evaluates an expression with `T` as the Rust type of a `DType` of one family.
 macro_rules! typed {
@@ -40,43 +37,7 @@ macro_rules! typed {
 
 pub(crate) use typed;
 
-pub struct Array {
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    tensor: Box<dyn Any>,
-}
-
-impl<T: Element> From<Tensor<T>> for Array {
-    fn from(tensor: Tensor<T>) -> Array {
-        Array { dtype: T::DTYPE, shape: tensor.shape().to_vec(), tensor: Box::new(tensor) }
-    }
-}
-
-impl Array {
-    pub fn get<T: Element>(&self) -> Result<&Tensor<T>> {
-        self.tensor
-            .downcast_ref()
-            .with_context(|| format!("expected {}, not {}", T::DTYPE, self.dtype))
-    }
-
-    pub fn get_mut<T: Element>(&mut self) -> Result<&mut Tensor<T>> {
-        self.tensor
-            .downcast_mut()
-            .with_context(|| format!("expected {}, not {}", T::DTYPE, self.dtype))
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.shape.iter().product::<usize>() * self.dtype.size()
-    }
-
-    /// Converts the array, unless it has that type already.
-    pub fn to(self, dtype: DType) -> Result<Array> {
-        if self.dtype == dtype { Ok(self) } else { self.cast(dtype) }
-    }
-
-    pub fn cast(&self, dtype: DType) -> Result<Array> {
-        typed!(Element, self.dtype, T => {
-            Ok(typed!(Element, dtype, U => ops::alloc::cast::<T, U>(self.get()?)?.into()))
-        })
-    }
+/// Converts a tensor, unless it has that type already.
+pub fn converted(array: AnyTensor, dtype: DType) -> Result<AnyTensor> {
+    Ok(if array.dtype() == dtype { array } else { array.cast(dtype)? })
 }

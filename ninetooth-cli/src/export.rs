@@ -4,10 +4,10 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ninetooth::Export;
 use ninetooth::prelude::*;
+use ninetooth::{AnyTensor, Export};
 
-use crate::array::{Array, typed};
+use crate::array::typed;
 use crate::operators;
 use crate::sample::{Sizes, Subject, for_library};
 
@@ -52,7 +52,7 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
 }
 
 /// The layout that `conv2d` takes without launching a copy first.
-fn channels_last(array: &Array) -> Result<Array> {
-    let [n, c, h, w] = [0, 1, 2, 3].map(|axis| array.shape[axis]);
-    typed!(Element, array.dtype, T => Ok(array.get::<T>()?.reshape([n, h, w, c])?.permute([0, 3, 1, 2])?.into()))
+fn channels_last(array: &AnyTensor) -> Result<AnyTensor> {
+    let [n, c, h, w] = [0, 1, 2, 3].map(|axis| array.shape()[axis]);
+    typed!(Element, array.dtype(), T => Ok(array.get::<T>()?.reshape([n, h, w, c])?.permute([0, 3, 1, 2])?.into()))
 }

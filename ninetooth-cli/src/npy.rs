@@ -6,10 +6,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ninetooth::prelude::*;
-use ninetooth::{DType, ops};
+use ninetooth::{AnyTensor, DType, ops};
 use npyz::{NpyFile, Order, WriterBuilder};
 
-use crate::array::{Array, typed};
+use crate::array::typed;
 
 /// NumPy's limit on a header.
 const MAX_HEADER_BYTES: usize = 10_000;
@@ -40,7 +40,7 @@ macro_rules! numpy_typed {
     };
 }
 
-pub fn read(path: &Path, device: &Device) -> Result<Array> {
+pub fn read(path: &Path, device: &Device) -> Result<AnyTensor> {
     let read = || {
         let mut file = File::open(path)?;
         let mut bytes = Vec::new();
@@ -82,7 +82,7 @@ fn check_header(bytes: &[u8]) -> Result<usize> {
     Ok(bytes.len() - rest.len() + length)
 }
 
-fn parse(bytes: &[u8], start: usize, device: &Device) -> Result<Array> {
+fn parse(bytes: &[u8], start: usize, device: &Device) -> Result<AnyTensor> {
     let file = NpyFile::new(bytes).map_err(|error| anyhow!("its header is damaged: {error}"))?;
     let spelling = file.dtype().descr();
     let known = TYPES.iter().find(
@@ -112,17 +112,17 @@ fn parse(bytes: &[u8], start: usize, device: &Device) -> Result<Array> {
 }
 
 /// A float that NumPy lacks is written as `f32`, which holds it exactly.
-pub fn storable(array: Array) -> Result<Array> {
-    if TYPES.iter().any(|&(dtype, _)| dtype == array.dtype) {
+pub fn storable(array: AnyTensor) -> Result<AnyTensor> {
+    if TYPES.iter().any(|&(dtype, _)| dtype == array.dtype()) {
         Ok(array)
     } else {
-        array.to(DType::F32)
+        crate::array::converted(array, DType::F32)
     }
 }
 
-pub fn write(array: &Array, out: &mut dyn Write) -> Result<()> {
-    let shape: Vec<_> = array.shape.iter().map(|&size| size as u64).collect();
-    numpy_typed!(array.dtype, T => {
+pub fn write(array: &AnyTensor, out: &mut dyn Write) -> Result<()> {
+    let shape: Vec<_> = array.shape().iter().map(|&size| size as u64).collect();
+    numpy_typed!(array.dtype(), T => {
         let mut writer = npyz::WriteOptions::<T>::new().default_dtype().shape(&shape).writer(out).begin_nd()?;
         writer.extend(array.get::<T>()?.to_vec()?)?;
         Ok(writer.finish()?)

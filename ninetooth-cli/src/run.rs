@@ -4,9 +4,9 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use ninetooth::{DType, Device, Tensor, ops};
+use ninetooth::{AnyTensor, DType, Device, Tensor, ops};
 
-use crate::array::Array;
+use crate::array::converted;
 use crate::files::Output;
 use crate::npy;
 use crate::operators::{self, Invocation, Operator, fixed_type};
@@ -67,23 +67,26 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
     let arrays =
         options.inputs.iter().map(|path| npy::read(path, &device)).collect::<Result<Vec<_>>>()?;
     let dtype = options.dtype.unwrap_or_else(|| working_type(operator, &arrays));
-    let convert = |(array, input): (Array, &&str)| {
-        let is_integer = !array.dtype.is_float() && array.dtype != DType::Bool;
+    let convert = |(array, input): (AnyTensor, &&str)| {
+        let is_integer = !array.dtype().is_float() && array.dtype() != DType::Bool;
         ensure!(
             is_integer
                 || fixed_type(input).is_none_or(|dtype| dtype == DType::Bool || dtype.is_float()),
             "{name}: `{input}` must hold integers, not {}",
-            array.dtype
+            array.dtype()
         );
-        if *input == "mask?" && array.dtype == DType::Bool {
+        if *input == "mask?" && array.dtype() == DType::Bool {
             // As in PyTorch, `true` keeps a key. The logarithm gives 0 for it, and -inf for
             // `false`.
-            return Array::from(ops::alloc::log(array.cast(DType::F32)?.get::<f32>()?)?).to(dtype);
+            return converted(
+                ops::alloc::log(array.cast(DType::F32)?.get::<f32>()?)?.into(),
+                dtype,
+            );
         }
         if fixed_type(input) == Some(DType::U8) {
             return packed_bytes(array).with_context(|| format!("{name}: `{input}`"));
         }
-        array.to(fixed_type(input).unwrap_or(dtype))
+        converted(array, fixed_type(input).unwrap_or(dtype))
     };
     let inputs =
         arrays.into_iter().zip(operator.input_names()).map(convert).collect::<Result<_>>()?;
@@ -97,8 +100,8 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
         report += &format!(
             "{}: {}{:?}, from {name} on {device}\n",
             path.display(),
-            array.dtype,
-            array.shape
+            array.dtype(),
+            array.shape()
         );
     }
     // The array itself may be going to the standard output.
@@ -107,8 +110,8 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
 }
 
 /// Bytes keep their bits, whether they were saved as signed or as unsigned integers.
-fn packed_bytes(array: Array) -> Result<Array> {
-    if array.dtype == DType::U8 {
+fn packed_bytes(array: AnyTensor) -> Result<AnyTensor> {
+    if array.dtype() == DType::U8 {
         return Ok(array);
     }
     // A value that this cast saturates is outside a byte's range both before and after it.
@@ -118,7 +121,7 @@ fn packed_bytes(array: Array) -> Result<Array> {
     ensure!(
         values.iter().all(|value| (-128..=255).contains(value)),
         "each element must be one byte, from -128 to 255, and this array of {} has others",
-        array.dtype
+        array.dtype()
     );
     let bytes: Vec<_> = values.into_iter().map(|value| value as u8).collect();
     Ok(Tensor::from_slice(wide.device(), wide.shape(), &bytes)?.into())
@@ -126,11 +129,11 @@ fn packed_bytes(array: Array) -> Result<Array> {
 
 /// As in NumPy: the least type that holds all the inputs and suits the operator, with sums of
 /// integers in 64 bits.
-fn working_type(operator: &Operator, arrays: &[Array]) -> DType {
+fn working_type(operator: &Operator, arrays: &[AnyTensor]) -> DType {
     use DType::*;
     let values =
         arrays.iter().zip(operator.input_names()).filter(|(_, input)| fixed_type(input).is_none());
-    let dtypes: Vec<_> = values.map(|(array, _)| array.dtype).collect();
+    let dtypes: Vec<_> = values.map(|(array, _)| array.dtype()).collect();
     let unsigned = |dtype: DType| matches!(dtype, Bool | U8 | U16 | U32 | U64);
     let holds = |wide: DType, narrow: DType| match (wide.is_float(), narrow.is_float()) {
         _ if wide == narrow || wide == F64 || narrow == Bool => true,

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 use ninetooth::prelude::*;
-use ninetooth::{DType, ops};
+use ninetooth::{AnyTensor, DType, ops};
 
-use crate::array::{Array, typed};
+use crate::array::typed;
 use crate::operators::{self, Invocation, Operator, fixed_type};
 use crate::settings::Settings;
 
@@ -39,7 +39,7 @@ impl Subject {
     }
 
     /// Inputs with no values, for a device that has no memory.
-    pub fn blank_inputs(&self, device: &Device, shape: &[usize]) -> Result<Vec<Array>> {
+    pub fn blank_inputs(&self, device: &Device, shape: &[usize]) -> Result<Vec<AnyTensor>> {
         let operator = self.operator()?;
         let input = |(shape, name): (Vec<usize>, &&str)| {
             let dtype = fixed_type(name).unwrap_or(self.dtype);
@@ -49,11 +49,11 @@ impl Subject {
         shapes.into_iter().zip(operator.inputs).map(input).collect()
     }
 
-    pub fn random_inputs(&self, device: &Device, shape: &[usize]) -> Result<Vec<Array>> {
+    pub fn random_inputs(&self, device: &Device, shape: &[usize]) -> Result<Vec<AnyTensor>> {
         random_inputs(self.operator()?, &self.settings()?, device, self.dtype, shape, 0)
     }
 
-    pub fn invoke(&self, inputs: Vec<Array>) -> Result<()> {
+    pub fn invoke(&self, inputs: Vec<AnyTensor>) -> Result<()> {
         let settings = &self.settings()?;
         self.operator()?.invoke(&mut Invocation::new(inputs, settings))
     }
@@ -76,7 +76,7 @@ pub fn random_inputs(
     dtype: DType,
     workload: &[usize],
     first_seed: u64,
-) -> Result<Vec<Array>> {
+) -> Result<Vec<AnyTensor>> {
     let input = |((seed, shape), name): ((u64, Vec<usize>), &&str)| {
         let count = shape.iter().copied().fold(1, usize::saturating_mul);
         let indices: Vec<_> = match *name {

@@ -23,6 +23,7 @@ mod explain;
 mod export;
 mod fast_paths;
 mod fp8;
+mod fusion;
 mod growth;
 mod indexing;
 mod indirect;

@@ -1,12 +1,12 @@
 //! Checks a workload's output before it is timed.
 
 use anyhow::{Result, bail};
-use ninetooth::{DType, Element, bf16, f16};
+use ninetooth::{AnyTensor, DType, Element, bf16, f16};
 use rayon::prelude::*;
 
 use super::gemms::{self, Gemm};
 use super::rows::{self, Part};
-use crate::array::{Array, typed};
+use crate::array::typed;
 use crate::operators::Invocation;
 
 /// The most elements of a row that are computed at once.
@@ -42,7 +42,7 @@ impl Reference {
     pub fn check(&self, op: &str, shape: &[usize], call: &Invocation<'_>) -> Result<()> {
         let inputs = call.inputs.iter().map(values).collect::<Result<Vec<_>>>()?;
         let output = values(&call.outputs[0])?;
-        let Array { dtype, shape: output_shape, .. } = &call.outputs[0];
+        let (dtype, output_shape) = (call.outputs[0].dtype(), call.outputs[0].shape());
         let width = output_shape[output_shape.len() - 1];
         let elements = output_shape.iter().product::<usize>();
         let ulp = match dtype {
@@ -94,8 +94,8 @@ impl Reference {
     }
 }
 
-fn values(array: &Array) -> Result<Values> {
-    typed!(Number, array.dtype, T => {
+fn values(array: &AnyTensor) -> Result<Values> {
+    typed!(Number, array.dtype(), T => {
         let values = array.get::<T>()?.to_vec()?;
         Ok(Box::new(move |at| Element::to_f64(values[at])))
     })

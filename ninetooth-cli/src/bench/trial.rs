@@ -3,12 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use ninetooth::{DType, Device};
+use ninetooth::{AnyTensor, DType, Device};
 
 use super::check::Reference;
-use super::workload::{Workload, alias, distinct_bytes};
+use super::workload::{Workload, distinct_bytes};
 use super::{rows, timing};
-use crate::array::Array;
 use crate::files::Output;
 use crate::npy;
 use crate::operators::{self, Invocation, Operator};
@@ -41,7 +40,7 @@ struct Set<'a> {
     operator: &'static Operator,
     call: Invocation<'a>,
     /// An operator that works in place moves some of the call's inputs to its outputs.
-    inputs: Vec<Array>,
+    inputs: Vec<AnyTensor>,
 }
 
 impl<'a> Task<'a> {
@@ -82,10 +81,10 @@ impl<'a> Task<'a> {
         let mut flops = 0;
         if let Some(reference) = &self.reference {
             reference.check(op, shape, &first.call)?;
-            flops = reference.operations(shape, first.call.outputs[0].shape.iter().product());
+            flops = reference.operations(shape, first.call.outputs[0].shape().iter().product());
         }
         let arrays = first.inputs.iter().chain(&first.call.outputs);
-        let bytes = arrays.map(distinct_bytes).sum::<Result<usize>>()?;
+        let bytes = arrays.map(distinct_bytes).sum::<usize>();
         let count = if is_eager { 1 } else { ROTATION_BYTES.div_ceil(bytes.max(1)).clamp(2, 32) };
         let mut sets = vec![first];
         for number in 1..count {
@@ -117,16 +116,16 @@ impl Trial<'_> {
 impl Set<'_> {
     fn run(&mut self) -> Result<()> {
         if self.call.inputs.len() < self.inputs.len() {
-            self.call.inputs = self.inputs.iter().map(alias).collect::<Result<_>>()?;
+            self.call.inputs = self.inputs.clone();
         }
         self.operator.invoke(&mut self.call)
     }
 }
 
 /// Writes the arrays as `NAME0.npy`, `NAME1.npy` and so on.
-fn save(folder: &Path, name: &str, arrays: &[Array]) -> Result<()> {
+fn save(folder: &Path, name: &str, arrays: &[AnyTensor]) -> Result<()> {
     arrays.iter().enumerate().try_for_each(|(index, array)| {
-        let numpy_lacks_it = matches!(array.dtype, DType::BF16 | DType::F8E4M3 | DType::F8E5M2);
+        let numpy_lacks_it = matches!(array.dtype(), DType::BF16 | DType::F8E4M3 | DType::F8E5M2);
         let widened = numpy_lacks_it.then(|| array.cast(DType::F32)).transpose()?;
         Output::new(&folder.join(format!("{name}{index}.npy")))?
             .write(|file| npy::write(widened.as_ref().unwrap_or(array), file))

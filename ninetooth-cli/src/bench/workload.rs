@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use ninetooth::prelude::*;
-use ninetooth::{DType, ops};
+use ninetooth::{AnyTensor, DType, ops};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::array::{Array, typed};
+use crate::array::typed;
 use crate::operators::Operator;
 use crate::sample::random_inputs;
 use crate::settings::Settings;
@@ -111,17 +111,17 @@ impl Workload {
         device: &Device,
         dtype: DType,
         first_seed: u64,
-    ) -> Result<Vec<Array>> {
+    ) -> Result<Vec<AnyTensor>> {
         let mut inputs = random_inputs(operator, settings, device, dtype, &self.shape, first_seed)?;
         for (index, (input, name)) in inputs.iter_mut().zip(operator.inputs).enumerate() {
             if let Some(limit) = self.index_limit(name, settings) {
-                *input = spread_indices(device, &input.shape, limit)?;
+                *input = spread_indices(device, input.shape(), limit)?;
             }
-            if let Some(domain) = self.domain.filter(|_| input.dtype.is_float()) {
-                *input = typed!(Float, input.dtype, T => domain.map(input.get::<T>()?)?.into());
+            if let Some(domain) = self.domain.filter(|_| input.dtype().is_float()) {
+                *input = typed!(Float, input.dtype(), T => domain.map(input.get::<T>()?)?.into());
             }
             if let Some(layout) = self.layouts.get(index) {
-                *input = with_strides(input, &layout.strides(&input.shape)?)?;
+                *input = with_strides(input, &layout.strides(input.shape())?)?;
             }
         }
         Ok(inputs)
@@ -179,7 +179,7 @@ impl Layout {
 }
 
 /// Indices from all over `0..limit`, which repeat only if there are more than `limit` of them.
-fn spread_indices(device: &Device, shape: &[usize], limit: usize) -> Result<Array> {
+fn spread_indices(device: &Device, shape: &[usize], limit: usize) -> Result<AnyTensor> {
     /// Multiplying by a prime that does not divide `limit` permutes the range.
     const PRIME: u128 = (1 << 61) - 1;
     let count = shape.iter().product::<usize>() as u128;
@@ -188,25 +188,16 @@ fn spread_indices(device: &Device, shape: &[usize], limit: usize) -> Result<Arra
 }
 
 /// A view of the same memory. Since its values are random, no copy is needed.
-fn with_strides(array: &Array, strides: &[usize]) -> Result<Array> {
-    typed!(Element, array.dtype, T => {
-        Ok(array.get::<T>()?.as_strided(&array.shape, strides, 0)?.into())
+fn with_strides(array: &AnyTensor, strides: &[usize]) -> Result<AnyTensor> {
+    typed!(Element, array.dtype(), T => {
+        Ok(array.get::<T>()?.as_strided(array.shape(), strides, 0)?.into())
     })
 }
 
-fn strides_of(array: &Array) -> Result<Vec<usize>> {
-    typed!(Element, array.dtype, T => Ok(array.get::<T>()?.strides().to_vec()))
-}
-
-/// A second handle to an array's memory.
-pub fn alias(array: &Array) -> Result<Array> {
-    with_strides(array, &strides_of(array)?)
-}
-
 /// The size of an array, with the elements that a broadcast repeats counted once.
-pub fn distinct_bytes(array: &Array) -> Result<usize> {
-    let broadcast = array.shape.iter().zip(strides_of(array)?).filter(|(_, stride)| *stride == 0);
-    Ok(array.bytes() / broadcast.map(|(size, _)| size).product::<usize>().max(1))
+pub fn distinct_bytes(array: &AnyTensor) -> usize {
+    let sizes = array.shape().iter().zip(array.strides()).filter(|(_, stride)| **stride != 0);
+    sizes.map(|(size, _)| size).product::<usize>() * array.dtype().size()
 }
 
 impl std::fmt::Display for Workload {

@@ -5,10 +5,9 @@ mod shapes;
 mod table;
 
 use anyhow::{Context, Result, ensure};
-use ninetooth::DType;
 use ninetooth::ops::Quantised;
+use ninetooth::{AnyTensor, DType};
 
-use crate::array::Array;
 use crate::settings::Settings;
 pub use shapes::{PAGE, choices, group_length, offsets};
 use table::OPERATORS;
@@ -29,16 +28,16 @@ pub struct Operator {
 }
 
 pub struct Invocation<'a> {
-    pub inputs: Vec<Array>,
+    pub inputs: Vec<AnyTensor>,
     /// Made by the first run, and filled again by later ones.
-    pub outputs: Vec<Array>,
+    pub outputs: Vec<AnyTensor>,
     pub settings: &'a Settings,
     /// The input `blocks`, once it has been repacked.
     repacked: Option<Quantised>,
 }
 
 impl<'a> Invocation<'a> {
-    pub fn new(inputs: Vec<Array>, settings: &'a Settings) -> Self {
+    pub fn new(inputs: Vec<AnyTensor>, settings: &'a Settings) -> Self {
         Invocation { inputs, outputs: Vec::new(), settings, repacked: None }
     }
 }

@@ -1,20 +1,21 @@
 //! The calls of the operators of language models whose arguments are more than arrays and settings.
 
 use anyhow::Result;
+use ninetooth::AnyTensor;
 use ninetooth::ops::{self, DeltaInputs, Fp8, Quantised, Routing, Scaling, Weights};
 use ninetooth::prelude::*;
 
 use super::Invocation;
 use super::table::{call, make_or_fill, optional};
-use crate::array::{Array, typed};
+use crate::array::typed;
 use crate::settings::Settings;
 
 /// Another handle to an array's memory.
-fn shared<T: Element>(array: &Array) -> Result<Tensor<T>> {
-    Ok(array.get::<T>()?.expand(&array.shape)?)
+fn shared<T: Element>(array: &AnyTensor) -> Result<Tensor<T>> {
+    Ok(array.get::<T>()?.expand(array.shape())?)
 }
 
-pub fn plain<T: Float>(weights: &Array) -> Result<Weights<T>> {
+pub fn plain<T: Float>(weights: &AnyTensor) -> Result<Weights<T>> {
     shared(weights).map(Weights::Plain)
 }
 
@@ -41,7 +42,7 @@ pub fn route<T: Float>(call: &mut Invocation<'_>) -> Result<()> {
     Ok(())
 }
 
-fn fp8(arrays: &[Array]) -> Result<Fp8> {
+fn fp8(arrays: &[AnyTensor]) -> Result<Fp8> {
     Ok(Fp8 { values: shared(&arrays[0])?, scales: shared(&arrays[1])? })
 }
 
@@ -79,7 +80,7 @@ pub fn grouped_mm_fp8(call: &mut Invocation<'_>) -> Result<()> {
 /// Only the first call repacks, so that later ones can be timed.
 fn repacked<'a>(
     known: &'a mut Option<Quantised>,
-    blocks: &Array,
+    blocks: &AnyTensor,
     settings: &Settings,
 ) -> Result<&'a Quantised> {
     let weights = match known.take() {
@@ -114,7 +115,7 @@ pub fn grouped_mm_quantised<T: Float>(call: &mut Invocation<'_>) -> Result<()> {
     )
 }
 
-fn delta_inputs<T: Float>(inputs: &[Array]) -> Result<DeltaInputs<'_, T>> {
+fn delta_inputs<T: Float>(inputs: &[AnyTensor]) -> Result<DeltaInputs<'_, T>> {
     let [q, k, v, beta] = [0, 1, 2, 4].map(|input| inputs[input].get());
     Ok(DeltaInputs { q: q?, k: k?, v: v?, log_decay: inputs[3].get()?, beta: beta? })
 }

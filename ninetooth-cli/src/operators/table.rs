@@ -1,14 +1,14 @@
 //! How each operator gets its arguments from arrays and settings.
 
 use anyhow::{Context, Result, ensure};
-use ninetooth::Atomic;
 use ninetooth::ops::{self, PagedCache, Sequences};
 use ninetooth::prelude::*;
+use ninetooth::{AnyTensor, Atomic};
 
 use super::models::*;
 use super::shapes::*;
 use super::{Invocation, Operator};
-use crate::array::{Array, typed};
+use crate::array::typed;
 
 /// Runs `ops::alloc::name` the first time, and `ops::name` on its output after that.
 macro_rules! call {
@@ -24,7 +24,7 @@ macro_rules! call {
 pub(super) use call;
 
 pub(super) fn make_or_fill<T: Element>(
-    outputs: &mut Vec<Array>,
+    outputs: &mut Vec<AnyTensor>,
     make: impl FnOnce() -> Result<Tensor<T>>,
     fill: impl FnOnce(&mut Tensor<T>) -> Result<()>,
 ) -> Result<()> {
@@ -51,12 +51,12 @@ macro_rules! operators {
         },)+)*];
     };
     (@run $c:ident $name:ident $family:ident $type:ident ($($argument:expr),*)) => {
-        typed!($family, $c.inputs[0].dtype, $type => {
+        typed!($family, $c.inputs[0].dtype(), $type => {
             call!($name, $c, $c.inputs[0].get::<$type>()? $(, $argument)*)
         })
     };
     (@run $c:ident $name:ident $family:ident $type:ident custom) => {
-        typed!($family, $c.inputs[0].dtype, $type => $name::<$type>($c))
+        typed!($family, $c.inputs[0].dtype(), $type => $name::<$type>($c))
     };
     (@run $c:ident $name:ident $family:ident $type:ident untyped) => {
         $name($c)
@@ -177,8 +177,11 @@ operators! { c T
     bitand bitor bitxor: Logical, ["a", "b"] -> 1, [], SAME, (c.inputs[1].get()?);
 }
 
-pub(super) fn optional<T: Element>(inputs: &[Array], index: usize) -> Result<Option<&Tensor<T>>> {
-    inputs.get(index).map(Array::get).transpose()
+pub(super) fn optional<T: Element>(
+    inputs: &[AnyTensor],
+    index: usize,
+) -> Result<Option<&Tensor<T>>> {
+    Ok(inputs.get(index).map(AnyTensor::get).transpose()?)
 }
 
 fn causal_attention<T: Float>(call: &mut Invocation<'_>) -> Result<()> {
@@ -195,12 +198,12 @@ fn causal_attention<T: Float>(call: &mut Invocation<'_>) -> Result<()> {
     )
 }
 
-fn sequences(inputs: &[Array]) -> Result<Sequences<'_, i64>> {
-    let most_queries = inputs[0].shape.first().copied().unwrap_or(0);
+fn sequences(inputs: &[AnyTensor]) -> Result<Sequences<'_, i64>> {
+    let most_queries = inputs[0].shape().first().copied().unwrap_or(0);
     Ok(Sequences { queries: inputs[3].get()?, keys: inputs[4].get()?, most_queries })
 }
 
-pub(super) fn paged_cache<T: Float>(inputs: &[Array]) -> Result<PagedCache<'_, T, i64>> {
+pub(super) fn paged_cache<T: Float>(inputs: &[AnyTensor]) -> Result<PagedCache<'_, T, i64>> {
     Ok(PagedCache {
         keys: inputs[1].get()?,
         values: inputs[2].get()?,
@@ -244,19 +247,19 @@ fn cast(call: &mut Invocation<'_>) -> Result<()> {
     Ok(())
 }
 
-fn statistics<T: Float>(inputs: &[Array]) -> Result<Option<(&Tensor<T>, &Tensor<T>)>> {
+fn statistics<T: Float>(inputs: &[AnyTensor]) -> Result<Option<(&Tensor<T>, &Tensor<T>)>> {
     ensure!(inputs.len() != 4, "`mean` needs a `variance`");
     Ok(optional(inputs, 3)?.zip(optional(inputs, 4)?))
 }
 
 fn concat<T: Element>(call: &mut Invocation<'_>) -> Result<()> {
-    let parts = call.inputs.iter().map(Array::get::<T>).collect::<Result<Vec<_>>>()?;
+    let parts = call.inputs.iter().map(AnyTensor::get::<T>).collect::<Result<Vec<_>, _>>()?;
     call!(concat, call, &parts, call.settings.get("dim")?)
 }
 
 fn select(call: &mut Invocation<'_>) -> Result<()> {
     let inputs = &call.inputs;
-    typed!(Element, inputs[1].dtype, T => {
+    typed!(Element, inputs[1].dtype(), T => {
         call!(select, call, inputs[0].get()?, inputs[1].get::<T>()?, inputs[2].get()?)
     })
 }
@@ -302,7 +305,7 @@ fn bincount(call: &mut Invocation<'_>) -> Result<()> {
         }
         _ => call.settings.get("bins"),
     };
-    typed!(Atomic, call.inputs.get(1).unwrap_or(&call.inputs[0]).dtype, T => {
+    typed!(Atomic, call.inputs.get(1).unwrap_or(&call.inputs[0]).dtype(), T => {
         let weights = optional::<T>(&call.inputs, 1)?;
         make_or_fill(
             &mut call.outputs,

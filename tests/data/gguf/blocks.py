@@ -8,7 +8,16 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 WEIGHTS = 2048
 
 # Where each type has its f16 scales.
-SCALES = {"Q4_0": [0], "Q5_0": [0], "Q8_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208],"Q4_1": [0, 2], "Q5_1": [0, 2]}
+SCALES = {
+    "Q4_0": [0],
+    "Q5_0": [0],
+    "Q8_0": [0],
+    "Q4_K": [0, 2],
+    "Q5_K": [0, 2],
+    "Q6_K": [208],
+    "Q4_1": [0, 2],
+    "Q5_1": [0, 2],
+}
 
 
 def main() -> None:

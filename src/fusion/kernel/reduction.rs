@@ -1,0 +1,209 @@
+//! The schedule for reductions and normalisations. The domain becomes a matrix, whose rows are what is reduced.
+//!
+//! Each reduction is a loop over the tiles of a program's rows, and one more loop writes the element-wise results. Where
+//! one tile covers a row, the compiler makes a single pass of them. A sum over the rows leaves a partial sum for each
+//! program, and a second `apply` adds those up.
+
+use std::collections::HashMap;
+
+use super::evaluate::Evaluator;
+use super::typed::{AnyTile, AnyView, Typed, map};
+use super::{Leaves, Outputs, Parameters};
+use crate::Write;
+use crate::any_tensor::typed;
+use crate::arrange::{along, column_count, each_row, row_count, rows};
+use crate::control::{for_each, range};
+use crate::fusion::access::Leaf;
+use crate::fusion::graph::{NodeId, Op, Reduction};
+use crate::fusion::segments::{Class, Member, Segment};
+use crate::prelude::*;
+
+/// The tile of the second `apply`: so many columns, of so many programs.
+const COLUMNS: usize = 32;
+const PARTIAL_SUMS: usize = 128;
+
+pub fn schedule(parameters: &Parameters<'_>) {
+    let (graph, segment) = (&parameters.plan.graph, parameters.segment);
+    let leaves = |class: Class| {
+        let members =
+            segment.members.iter().filter(move |member| member.class_of_leaves(graph) == class);
+        members.flat_map(|member| &member.leaves[0])
+    };
+    let extent = as_matrix(parameters.extent(&segment.domain), segment);
+    let body = Body {
+        parameters,
+        of_elements: parameters.arranged(leaves(Class::Element), |view| {
+            map!(view, |view| rows(as_matrix(view, segment)))
+        }),
+        of_rows: parameters.arranged(leaves(Class::Row), |view| map!(view, |view| each_row(view))),
+        extent: rows(extent),
+    };
+    let mut outputs = parameters.outputs(|member, view| match member.class {
+        Class::Element => Some(map!(view, |view| rows(as_matrix(view, segment)))),
+        Class::Row => Some(map!(view, |view| each_row(view))),
+        Class::Column => None,
+    });
+    let mut partial_sums = Vec::new();
+    for (output, member) in outputs.iter_mut().zip(&segment.members) {
+        if member.class == Class::Column && member.class_of_leaves(graph) == Class::Element {
+            *output = Some(typed!(Wide, graph.nodes[member.node].dtype, T => {
+                let partial = scratch::<T>((extent.size(0).div_ceil(row_count()), extent.size(1)));
+                partial_sums.push((member.node, Typed::new::<T>(partial)));
+                let (width, step) = column_count(extent.size(1));
+                let tiles = partial.windows(Windows::new((1, width)).steps((1, step)));
+                Typed::new::<T>(along(tiles, 1).squeeze(1))
+            }));
+        }
+    }
+    apply(outputs, |outputs: Outputs| body.run(&outputs));
+    if !partial_sums.is_empty() {
+        let of_columns = parameters.arranged(leaves(Class::Column), by_columns);
+        finish_columns(parameters, &of_columns, &partial_sums);
+    }
+}
+
+fn as_matrix<T: Element, A>(view: View<T, A>, segment: &Segment) -> View<T, A> {
+    let kept =
+        Vec::from_iter((0..segment.domain.len()).filter(|axis| !segment.reduced.contains(axis)));
+    let count = kept.len() as isize;
+    view.permute([kept, segment.reduced.clone()].concat()).flatten(count..).flatten(..count)
+}
+
+struct Body<'a> {
+    parameters: &'a Parameters<'a>,
+    of_elements: Leaves,
+    of_rows: Leaves,
+    extent: View<bool>,
+}
+
+/// The members of the class `Row` so far.
+type Known = HashMap<NodeId, AnyTile>;
+
+impl Body<'_> {
+    fn run(&self, outputs: &Outputs) {
+        let parameters = self.parameters;
+        let mut known = Known::new();
+        for member in parameters.segment.members.iter().filter(|member| member.class == Class::Row)
+        {
+            let node = &parameters.plan.graph.nodes[member.node];
+            let tile = if let Op::Reduce(reduction, _) = node.op {
+                typed!(Wide, node.dtype, T => Typed::new::<T>(self.reduce(reduction, member, &known, outputs)))
+            } else {
+                let load = |leaf: &Leaf| {
+                    parameters.load(leaf, &self.of_rows, |view| view.at(&[program_id(0)]), outputs)
+                };
+                Evaluator::new(parameters, &load, &known).member(member)
+            };
+            known.insert(member.node, tile);
+        }
+        let (of_rows, others): (Vec<_>, Vec<_>) =
+            parameters.written(outputs).partition(|(member, _)| member.class == Class::Row);
+        of_rows.into_iter().for_each(|(member, out)| out.store(known[&member.node]));
+        if others.is_empty() {
+            return;
+        }
+        for_each(range(0, self.tiles()), (), |i, ()| {
+            let tile = |&(member, _): &(&Member, _)| {
+                self.at_tile(i, &known, outputs, |evaluator| match member.class {
+                    Class::Column => {
+                        let terms = evaluator.operand(member, 0).keep(self.exists(i)).or(0.0);
+                        typed!(Wide, terms.dtype(), T => Typed::new::<T>(terms.get::<T>().sum(0)))
+                    }
+                    _ => evaluator.member(member),
+                })
+            };
+            // An output may be an input too, so all are computed before any is stored.
+            let tiles: Vec<_> = others.iter().map(tile).collect();
+            others.iter().zip(tiles).for_each(|((_, out), tile)| out.at(&[i]).store(tile));
+        });
+    }
+
+    fn reduce<T: Number<Acc = T>>(
+        &self,
+        reduction: Reduction,
+        member: &Member,
+        known: &Known,
+        outputs: &Outputs,
+    ) -> Tile<T> {
+        let identity = scalar(T::from_f64(match reduction {
+            Reduction::Sum => 0.0,
+            Reduction::Max => f64::NEG_INFINITY,
+            Reduction::Min => f64::INFINITY,
+        }));
+        let columns = for_each(range(0, self.tiles()), identity, |i, so_far| {
+            let terms = self.at_tile(i, known, outputs, |evaluator| evaluator.operand(member, 0));
+            let terms = terms.get::<T>().keep(self.exists(i)).or(identity);
+            match reduction {
+                Reduction::Sum => so_far + terms,
+                Reduction::Max => so_far.max(terms),
+                Reduction::Min => so_far.min(terms),
+            }
+        });
+        match reduction {
+            Reduction::Sum => columns.sum(-1),
+            Reduction::Max => columns.amax(-1),
+            Reduction::Min => columns.amin(-1),
+        }
+    }
+
+    fn at_tile(
+        &self,
+        i: Sym,
+        known: &Known,
+        outputs: &Outputs,
+        evaluate: impl Fn(&mut Evaluator<'_>) -> AnyTile,
+    ) -> AnyTile {
+        let parameters = self.parameters;
+        let own = std::array::from_fn(|place| {
+            let member = parameters.segment.members.get(place)?;
+            let is_read =
+                parameters.signature.in_place.values().any(|&written| written == member.node);
+            outputs[place].filter(|_| is_read).map(|out| out.at(&[i]))
+        });
+        let load = |leaf: &Leaf| {
+            parameters.load(
+                leaf,
+                &self.of_elements,
+                |view| view.at(&[program_id(0)]).at(&[i]),
+                &own,
+            )
+        };
+        evaluate(&mut Evaluator::new(parameters, &load, known))
+    }
+
+    fn tiles(&self) -> Sym {
+        self.extent.at(program_id(0)).size(0)
+    }
+
+    fn exists(&self, i: Sym) -> Tile<bool> {
+        self.extent.at(program_id(0)).at(i).load().exists()
+    }
+}
+
+fn by_columns<A: 'static>(view: AnyView<A>) -> AnyView<A> {
+    map!(view, |view| view.flatten(..).tile(COLUMNS))
+}
+
+/// The second `apply`.
+fn finish_columns(
+    parameters: &Parameters<'_>,
+    leaves: &Leaves,
+    partial_sums: &[(NodeId, AnyView<Write>)],
+) {
+    fn total<T: Number<Acc = T>>(partial: ViewMut<T>) -> Tile<T> {
+        let tiles = partial.tile((PARTIAL_SUMS, COLUMNS));
+        let add = |i: Sym, sum: Tile<T>| sum + tiles.at((i, program_id(0))).load().or(0);
+        for_each(range(0, tiles.size(0)), zeros::<T>(()), add).sum(0).squeeze(0)
+    }
+
+    let outputs = parameters
+        .outputs(|member, view| (member.class == Class::Column).then(|| by_columns(view)));
+    apply(outputs, |outputs: Outputs| {
+        let totals = partial_sums.iter().map(|&(node, partial)| {
+            (node, typed!(Wide, partial.dtype(), T => Typed::new::<T>(total(partial.get::<T>()))))
+        });
+        let load =
+            |leaf: &Leaf| parameters.load(leaf, leaves, |view| view.at(&[program_id(0)]), &outputs);
+        parameters.store_all(Evaluator::new(parameters, &load, &totals.collect()), &outputs);
+    });
+}

@@ -1,0 +1,163 @@
+//! The sizes of a graph, as expressions of its inputs' sizes.
+//!
+//! A graph is traced for one call, whose sizes decide each question about shapes. Every answer that is relied on becomes a
+//! guard, and the graph serves all calls that pass its guards.
+
+use std::collections::HashMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SizeId(usize);
+
+/// The only size that broadcasts.
+pub const ONE: SizeId = SizeId(0);
+
+/// The largest size, which is the most elements of a tensor.
+const LARGEST: usize = 1 << 48;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Arithmetic {
+    Add,
+    Sub,
+    Mul,
+    /// It must leave no remainder.
+    Div,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Definition {
+    Constant(usize),
+    /// An input, and one of its dimensions.
+    Input(usize, usize),
+    Computed(Arithmetic, SizeId, SizeId),
+}
+
+pub struct Sizes {
+    definitions: Vec<Definition>,
+    known: HashMap<Definition, SizeId>,
+    /// The values in the call that is traced.
+    hints: Vec<usize>,
+    /// Each size's guard is that it equals this one, which has no parent but itself.
+    parents: Vec<SizeId>,
+}
+
+impl Arithmetic {
+    fn apply(self, a: usize, b: usize) -> Option<usize> {
+        let value = match self {
+            Arithmetic::Add => a.checked_add(b),
+            Arithmetic::Sub => a.checked_sub(b),
+            Arithmetic::Mul => a.checked_mul(b),
+            Arithmetic::Div => a.checked_div(b).filter(|_| a.is_multiple_of(b)),
+        };
+        value.filter(|&value| value <= LARGEST)
+    }
+}
+
+impl Sizes {
+    pub fn new() -> Sizes {
+        let mut sizes = Sizes {
+            definitions: Vec::new(),
+            known: HashMap::new(),
+            hints: Vec::new(),
+            parents: Vec::new(),
+        };
+        sizes.add(Definition::Constant(1), 1);
+        sizes
+    }
+
+    fn add(&mut self, definition: Definition, hint: usize) -> SizeId {
+        let id = *self.known.entry(definition).or_insert(SizeId(self.definitions.len()));
+        if id.0 == self.definitions.len() {
+            self.definitions.push(definition);
+            self.hints.push(hint);
+            self.parents.push(if hint == 1 { ONE } else { id });
+        }
+        self.find(id)
+    }
+
+    pub fn constant(&mut self, value: usize) -> Option<SizeId> {
+        (value <= LARGEST).then(|| self.add(Definition::Constant(value), value))
+    }
+
+    pub fn of_input(&mut self, input: usize, dim: usize, hint: usize) -> SizeId {
+        self.add(Definition::Input(input, dim), hint)
+    }
+
+    /// `None` if the result is negative, too large or not whole. That it is none of these is a guard too.
+    pub fn computed(&mut self, arithmetic: Arithmetic, a: SizeId, b: SizeId) -> Option<SizeId> {
+        let [a, b] = [a, b].map(|size| self.find(size));
+        let hint = arithmetic.apply(self.hint(a), self.hint(b))?;
+        match (arithmetic, self.as_constant(a), self.as_constant(b)) {
+            (_, Some(_), Some(_)) => self.constant(hint),
+            (Arithmetic::Mul, Some(1), _) | (Arithmetic::Add, Some(0), _) => Some(b),
+            (Arithmetic::Mul | Arithmetic::Div, _, Some(1)) => Some(a),
+            (Arithmetic::Add | Arithmetic::Sub, _, Some(0)) => Some(a),
+            (Arithmetic::Sub, ..) if a == b => self.constant(0),
+            _ => Some(self.add(Definition::Computed(arithmetic, a, b), hint)),
+        }
+    }
+
+    pub fn product(&mut self, sizes: &[SizeId]) -> Option<SizeId> {
+        sizes.iter().try_fold(ONE, |product, &size| self.computed(Arithmetic::Mul, product, size))
+    }
+
+    /// Whether two sizes are equal in this call. If so, they must be in every other.
+    pub fn unify(&mut self, a: SizeId, b: SizeId) -> bool {
+        let mut pair = [a, b].map(|size| self.find(size));
+        pair.sort_by_key(|&size| (self.as_constant(size).is_none(), size));
+        let are_equal = self.hint(a) == self.hint(b);
+        if are_equal {
+            self.parents[pair[1].0] = pair[0];
+        }
+        are_equal
+    }
+
+    /// The size that stands for all that are known to equal this one.
+    pub fn find(&mut self, size: SizeId) -> SizeId {
+        let mut root = size;
+        while self.parents[root.0] != root {
+            self.parents[root.0] = self.parents[self.parents[root.0].0];
+            root = self.parents[root.0];
+        }
+        root
+    }
+
+    pub fn hint(&self, size: SizeId) -> usize {
+        self.hints[size.0]
+    }
+
+    pub fn as_constant(&self, size: SizeId) -> Option<usize> {
+        match self.definitions[size.0] {
+            Definition::Constant(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    /// The sizes in a call whose inputs have the same ranks, or `None` if a guard fails.
+    pub fn evaluate(&self, of_input: impl Fn(usize, usize) -> usize) -> Option<Values> {
+        let mut values = Vec::with_capacity(self.definitions.len());
+        for definition in &self.definitions {
+            values.push(match *definition {
+                Definition::Constant(value) => value,
+                Definition::Input(input, dim) => of_input(input, dim),
+                Definition::Computed(arithmetic, a, b) => {
+                    arithmetic.apply(values[a.0], values[b.0])?
+                }
+            });
+        }
+        let passes =
+            values.iter().zip(&self.parents).all(|(&value, parent)| value == values[parent.0]);
+        passes.then_some(Values(values))
+    }
+}
+
+pub struct Values(Vec<usize>);
+
+impl Values {
+    pub fn of(&self, size: SizeId) -> usize {
+        self.0[size.0]
+    }
+
+    pub fn shape(&self, shape: &[SizeId]) -> Vec<usize> {
+        shape.iter().map(|&size| self.of(size)).collect()
+    }
+}
