@@ -13,7 +13,7 @@ const MANY_KEYS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Attention {
-    causal: bool,
+    pub(super) causal: bool,
     scale: Option<f64>,
 }
 
@@ -156,7 +156,7 @@ impl<T: Float> Scores<T> {
 }
 
 /// Keeps the scores on and below a diagonal, which crosses the first row at column `diagonal`.
-fn causal_mask<T: Float>(scores: Tile<T>, diagonal: Sym) -> Tile<T> {
+pub(super) fn causal_mask<T: Float>(scores: Tile<T>, diagonal: Sym) -> Tile<T> {
     scores.keep(arange(scores.size(1)).le(arange(scores.size(0)).unsqueeze(1) + diagonal))
 }
 

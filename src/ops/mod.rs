@@ -2,7 +2,7 @@
 //!
 //! Each takes its inputs, then its scalars, then the `&mut` tensors that it fills. [`alloc`] has
 //! the same operators in a form that allocates and returns the outputs, except for those that work
-//! in place. All take any strides. Floats narrower than `f32` are computed in `f32`, and rounded
+//! in place and those for training. All take any strides. Floats narrower than `f32` are computed in `f32`, and rounded
 //! once.
 //!
 //! ```
@@ -20,6 +20,7 @@ mod activation;
 mod adaptive_pool;
 pub mod alloc;
 mod attention;
+mod attention_backward;
 mod causal_conv;
 mod channel_norm;
 mod conv;
@@ -48,10 +49,15 @@ mod routing;
 mod sampling;
 mod softmax;
 mod sort;
+mod training;
 
 pub use activation::*;
 pub use adaptive_pool::{adaptive_avg_pool2d, adaptive_max_pool2d};
 pub use attention::*;
+pub use attention_backward::{
+    AttentionPass, attention_backward, attention_with_lse, jagged_attention_backward,
+    jagged_attention_with_lse,
+};
 pub use causal_conv::{CausalConv1d, causal_conv1d};
 pub use channel_norm::{batch_norm, group_norm, instance_norm};
 pub use conv::{conv1d, conv2d};
@@ -81,3 +87,6 @@ pub use routing::{Routing, route};
 pub use sampling::{Sampling, sample};
 pub use softmax::*;
 pub use sort::{argsort, sort, topk};
+pub use training::{
+    AdamW, EmbeddingBackward, Trained, adamw, embedding_backward, linear_cross_entropy,
+};

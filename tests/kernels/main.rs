@@ -60,6 +60,7 @@ mod strides;
 mod support;
 mod targets;
 mod thread_exit;
+mod training;
 mod trigonometry;
 mod tuning;
 mod user_kernels;

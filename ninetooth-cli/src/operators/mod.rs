@@ -1,4 +1,4 @@
-//! Every operator of `ops`, by name.
+//! The operators of `ops`, by name. Those for training are left out.
 
 mod models;
 mod shapes;
