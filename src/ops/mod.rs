@@ -2,8 +2,8 @@
 //!
 //! Each takes its inputs, then its scalars, then the `&mut` tensors that it fills. [`alloc`] has
 //! the same operators in a form that allocates and returns the outputs, except for those that work
-//! in place and those for training. All take any strides. Floats narrower than `f32` are computed in `f32`, and rounded
-//! once.
+//! in place and those for training. All take any strides. Floats narrower than `f32` are computed
+//! in `f32`, and rounded once.
 //!
 //! ```
 //! use ninetooth::{ops, prelude::*};

@@ -210,7 +210,7 @@ fn a_cut_has_its_reason() -> Result<()> {
     assert_schedules(
         &fusion,
         &[square; 2],
-        &["normalisation", "matrix product", "normalisation", "transpose", "reduction"],
+        &["normalisation", "matrix product", "reduction", "transpose", "reduction"],
     );
     let x = any::<f32>(&hardware(), square, 1)?;
     let text = fusion.explain([&x, &x])?;
