@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::graph::Op;
 use super::tracer::with;
-use super::{Size, Symbolic};
+use super::{Symbolic, SymbolicSize};
 use crate::{AnyTensor, DType, Result};
 
 type Launch = dyn Fn(&[&AnyTensor], &mut [AnyTensor]) -> Result<()> + Send + Sync;
@@ -62,7 +62,11 @@ impl Custom {
 
     /// Adds it to the graph, with outputs of these types and shapes.
     #[track_caller]
-    pub fn apply(&self, inputs: &[Symbolic], outputs: &[(DType, Vec<Size>)]) -> Vec<Symbolic> {
+    pub fn apply(
+        &self,
+        inputs: &[Symbolic],
+        outputs: &[(DType, Vec<SymbolicSize>)],
+    ) -> Vec<Symbolic> {
         let results = with(|tracer| {
             let inputs =
                 inputs.iter().map(|&input| tracer.id(input)).collect::<Result<Vec<_>>>()?;
@@ -73,7 +77,7 @@ impl Custom {
                 DType::Bool,
                 &[],
             )?;
-            let output = |(place, (dtype, shape)): (usize, &(DType, Vec<Size>))| {
+            let output = |(place, (dtype, shape)): (usize, &(DType, Vec<SymbolicSize>))| {
                 let shape =
                     shape.iter().map(|&size| tracer.size_id(size)).collect::<Result<Vec<_>>>()?;
                 tracer
@@ -93,7 +97,7 @@ impl Custom {
 impl Symbolic {
     /// Its type and its shape, for an output of a [`Custom`].
     #[track_caller]
-    pub fn like(self) -> (DType, Vec<Size>) {
+    pub fn like(self) -> (DType, Vec<SymbolicSize>) {
         (self.dtype(), self.shape())
     }
 }

@@ -7,7 +7,7 @@ use super::graph::{Binary, Node, NodeId, Op, Reduction, Unary, View};
 use super::maths::widened;
 use super::sizes::ONE;
 use super::tracer::{refuse, with};
-use super::{Custom, Size, Symbolic, select};
+use super::{Custom, Symbolic, SymbolicSize, select};
 use crate::{AnyTensor, DType, ErrorKind, Float, Result, Tensor, ops};
 
 /// The gradient of `sum(output * seed)`, over all these pairs, with respect to each of `inputs`.
@@ -164,7 +164,7 @@ fn of_binary(binary: Binary, [a, b]: [Symbolic; 2], y: Symbolic, dy: Symbolic) -
 fn of_view(view: &View, operands: &[Symbolic], dy: Symbolic) -> Symbolic {
     let x = operands[0];
     let shape = x.shape();
-    let size = |id| Size { trace: x.trace, id };
+    let size = |id| SymbolicSize { trace: x.trace, id };
     match *view {
         View::Reshape => dy.reshape(shape),
         View::Broadcast => dy.sum(dims((0..shape.len()).filter(|&axis| shape[axis].id == ONE))),
@@ -211,7 +211,7 @@ fn add_at(x: Symbolic, axis: usize, indices: Symbolic, values: Symbolic) -> Symb
     }
 
     let dim = axis as isize;
-    let count = indices.shape().into_iter().fold(Size::from(1), |count, size| count * size);
+    let count = indices.shape().into_iter().fold(SymbolicSize::from(1), |count, size| count * size);
     let mut shape = x.shape();
     let Some(length) = shape.get_mut(axis) else { return Symbolic::INVALID };
     *length = count;

@@ -34,7 +34,7 @@ pub use custom::Custom;
 pub use gradient::gradients;
 pub use maths::select;
 pub use shapes::concat;
-pub use symbolic::{Dims, Size, Symbolic, arange};
+pub use symbolic::{Dims, Symbolic, SymbolicSize, arange};
 
 use self::explain::Explanation;
 use self::graph::{Node, Op};

@@ -4,7 +4,7 @@ use super::graph::{NodeId, Op, Reduction};
 use super::maths::widened;
 use super::sizes::{Arithmetic, ONE};
 use super::tracer::{Tracer, refuse, symbolic, with};
-use super::{Dims, Size, Symbolic};
+use super::{Dims, Symbolic, SymbolicSize};
 use crate::{DType, ErrorKind, Result};
 
 impl Tracer {
@@ -102,8 +102,10 @@ impl Symbolic {
         let shape = self.shape();
         let dims = dims.list(shape.len());
         let axes = with(|tracer| tracer.axes(dims.clone(), &tracer.node(tracer.id(self)?).shape));
-        let count =
-            axes.into_iter().flatten().fold(Size::from(1), |count, axis| count * shape[axis]);
+        let count = axes
+            .into_iter()
+            .flatten()
+            .fold(SymbolicSize::from(1), |count, axis| count * shape[axis]);
         let (x, dtype) = self.as_wide_float();
         (x.sum(dims) * (1.0 / Symbolic::from(count))).to(dtype)
     }

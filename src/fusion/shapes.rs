@@ -6,7 +6,7 @@ use super::graph::{NodeId, Op, View};
 use super::sizes::{ONE, SizeId};
 use super::symbolic::positions;
 use super::tracer::{Tracer, refuse, symbolic, with};
-use super::{Dims, Size, Symbolic, select};
+use super::{Dims, Symbolic, SymbolicSize, select};
 use crate::{DType, ErrorKind, Result};
 
 impl Tracer {
@@ -85,7 +85,7 @@ impl Tracer {
         }
     }
 
-    fn size_ids(&mut self, sizes: &[Size]) -> Result<Vec<SizeId>> {
+    fn size_ids(&mut self, sizes: &[SymbolicSize]) -> Result<Vec<SizeId>> {
         sizes.iter().map(|&size| self.size_id(size)).collect()
     }
 }
@@ -119,7 +119,7 @@ pub fn concat(parts: &[Symbolic], dim: isize) -> Symbolic {
 impl Symbolic {
     /// The same elements in row-major order, with another shape.
     #[track_caller]
-    pub fn reshape(self, shape: impl IntoIterator<Item = impl Into<Size>>) -> Symbolic {
+    pub fn reshape(self, shape: impl IntoIterator<Item = impl Into<SymbolicSize>>) -> Symbolic {
         let shape: Vec<_> = shape.into_iter().map(Into::into).collect();
         symbolic(|tracer| {
             let shape = tracer.size_ids(&shape)?;
@@ -129,7 +129,7 @@ impl Symbolic {
 
     /// Repeated along its dimensions of size 1, and along new ones in front.
     #[track_caller]
-    pub fn broadcast(self, shape: impl IntoIterator<Item = impl Into<Size>>) -> Symbolic {
+    pub fn broadcast(self, shape: impl IntoIterator<Item = impl Into<SymbolicSize>>) -> Symbolic {
         let shape: Vec<_> = shape.into_iter().map(Into::into).collect();
         symbolic(|tracer| {
             let shape = tracer.size_ids(&shape)?;
@@ -194,7 +194,11 @@ impl Symbolic {
 
     /// A range along a dimension, which must lie within it.
     #[track_caller]
-    pub fn slice<S: Into<Size> + Copy>(self, dim: isize, range: impl RangeBounds<S>) -> Symbolic {
+    pub fn slice<S: Into<SymbolicSize> + Copy>(
+        self,
+        dim: isize,
+        range: impl RangeBounds<S>,
+    ) -> Symbolic {
         let start = match range.start_bound() {
             Bound::Included(&start) => start.into(),
             Bound::Excluded(&start) => start.into() + 1,
@@ -224,8 +228,8 @@ impl Symbolic {
     pub fn pad(
         self,
         dim: isize,
-        before: impl Into<Size>,
-        after: impl Into<Size>,
+        before: impl Into<SymbolicSize>,
+        after: impl Into<SymbolicSize>,
         fill: impl Into<Symbolic>,
     ) -> Symbolic {
         let (before, after) = (before.into(), after.into());
@@ -246,7 +250,8 @@ impl Symbolic {
         let shape = self.shape();
         let axis = with(|tracer| tracer.axis(dim, &tracer.node(tracer.id(self)?).shape));
         let Some(axis) = axis else { return Symbolic::INVALID };
-        let stride = shape[axis + 1..].iter().fold(Size::from(1), |product, &size| product * size);
+        let stride =
+            shape[axis + 1..].iter().fold(SymbolicSize::from(1), |product, &size| product * size);
         let count = shape[..=axis].iter().fold(stride, |product, &size| product * size);
         let mut wanted = shape.clone();
         wanted[axis] = indices.size(dim);
@@ -264,7 +269,7 @@ impl Symbolic {
     }
 
     #[track_caller]
-    fn moved(self, dim: isize, before: Size, after: Size) -> Symbolic {
+    fn moved(self, dim: isize, before: SymbolicSize, after: SymbolicSize) -> Symbolic {
         let length = before + self.size(dim) + after;
         symbolic(|tracer| {
             let x = tracer.id(self)?;

@@ -20,7 +20,7 @@ pub struct Symbolic {
 
 /// The size of a dimension, which may differ from call to call. It has `+`, `-`, `*` and an exact `/`.
 #[derive(Clone, Copy, Debug)]
-pub struct Size {
+pub struct SymbolicSize {
     pub(super) trace: u32,
     pub(super) id: SizeId,
 }
@@ -67,7 +67,7 @@ impl Symbolic {
 
     /// The size of each dimension.
     #[track_caller]
-    pub fn shape(self) -> Vec<Size> {
+    pub fn shape(self) -> Vec<SymbolicSize> {
         let shape = with(|tracer| {
             let shape = tracer.shape(tracer.id(self)?);
             Ok(shape.into_iter().map(|id| tracer.size_handle(id)).collect())
@@ -77,7 +77,7 @@ impl Symbolic {
 
     /// The size of one dimension.
     #[track_caller]
-    pub fn size(self, dim: isize) -> Size {
+    pub fn size(self, dim: isize) -> SymbolicSize {
         tracer::size(|tracer| {
             let shape = tracer.shape(tracer.id(self)?);
             Ok(shape[tracer.axis(dim, &shape)?])
@@ -87,12 +87,12 @@ impl Symbolic {
 
 /// The numbers from 0 up to `length`, in `i64`.
 #[track_caller]
-pub fn arange(length: impl Into<Size>) -> Symbolic {
+pub fn arange(length: impl Into<SymbolicSize>) -> Symbolic {
     positions(&[length.into()])
 }
 
 #[track_caller]
-pub(super) fn positions(shape: &[Size]) -> Symbolic {
+pub(super) fn positions(shape: &[SymbolicSize]) -> Symbolic {
     symbolic(|tracer| {
         let shape =
             shape.iter().map(|&size| tracer.size_id(size)).collect::<Result<Vec<_>, _>>()?;
@@ -114,9 +114,9 @@ impl From<i64> for Symbolic {
     }
 }
 
-impl From<Size> for Symbolic {
+impl From<SymbolicSize> for Symbolic {
     #[track_caller]
-    fn from(size: Size) -> Symbolic {
+    fn from(size: SymbolicSize) -> Symbolic {
         symbolic(|tracer| {
             let size = tracer.size_id(size)?;
             tracer.number(Op::Size(size), DType::I64)
@@ -124,9 +124,9 @@ impl From<Size> for Symbolic {
     }
 }
 
-impl From<usize> for Size {
+impl From<usize> for SymbolicSize {
     #[track_caller]
-    fn from(value: usize) -> Size {
+    fn from(value: usize) -> SymbolicSize {
         tracer::size(|tracer| match tracer.graph.sizes.constant(value) {
             Some(size) => Ok(size),
             None => refuse(ErrorKind::Shape, format!("a size of {value} is over 2^48")),
@@ -136,11 +136,11 @@ impl From<usize> for Size {
 
 macro_rules! arithmetic {
     ($($trait:ident $method:ident $sign:literal,)*) => {$(
-        impl<R: Into<Size>> $trait<R> for Size {
-            type Output = Size;
+        impl<R: Into<SymbolicSize>> $trait<R> for SymbolicSize {
+            type Output = SymbolicSize;
 
             #[track_caller]
-            fn $method(self, other: R) -> Size {
+            fn $method(self, other: R) -> SymbolicSize {
                 let other = other.into();
                 tracer::size(|tracer| {
                     let pair = [tracer.size_id(self)?, tracer.size_id(other)?];

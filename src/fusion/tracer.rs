@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::graph::{Graph, MAX_NODES, Node, NodeId, Op};
 use super::sizes::{ONE, SizeId};
-use super::{Size, Symbolic};
+use super::{Symbolic, SymbolicSize};
 use crate::{DType, Error, ErrorKind, Result};
 
 /// The most dimensions. A schedule adds up to two to the 16 that a view may have.
@@ -66,9 +66,9 @@ pub fn symbolic(step: impl FnOnce(&mut Tracer) -> Result<NodeId>) -> Symbolic {
 
 /// A step that makes a size.
 #[track_caller]
-pub fn size(step: impl FnOnce(&mut Tracer) -> Result<SizeId>) -> Size {
+pub fn size(step: impl FnOnce(&mut Tracer) -> Result<SizeId>) -> SymbolicSize {
     with(|tracer| step(tracer).map(|id| tracer.size_handle(id)))
-        .unwrap_or(Size { trace: 0, id: ONE })
+        .unwrap_or(SymbolicSize { trace: 0, id: ONE })
 }
 
 pub fn refuse<R>(kind: ErrorKind, message: impl Into<String>) -> Result<R> {
@@ -80,8 +80,8 @@ impl Tracer {
         Symbolic { trace: self.number, node }
     }
 
-    pub fn size_handle(&self, id: SizeId) -> Size {
-        Size { trace: self.number, id }
+    pub fn size_handle(&self, id: SizeId) -> SymbolicSize {
+        SymbolicSize { trace: self.number, id }
     }
 
     fn check_trace(&self, trace: u32) -> Result<()> {
@@ -98,7 +98,7 @@ impl Tracer {
         self.check_trace(tensor.trace).map(|()| tensor.node)
     }
 
-    pub fn size_id(&mut self, size: Size) -> Result<SizeId> {
+    pub fn size_id(&mut self, size: SymbolicSize) -> Result<SizeId> {
         self.check_trace(size.trace).map(|()| self.graph.sizes.find(size.id))
     }
 

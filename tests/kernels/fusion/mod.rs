@@ -6,7 +6,7 @@ mod reference;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ninetooth::fusion::{self, Custom, Fusion, Input, Size, Symbolic};
+use ninetooth::fusion::{self, Custom, Fusion, Input, Symbolic, SymbolicSize};
 use ninetooth::ops::alloc;
 use ninetooth::prelude::*;
 use ninetooth::report::Route;
@@ -324,7 +324,7 @@ fn mistakes_are_errors() -> Result<()> {
         (|x| x.slice(1, ..x.size(1) / 4), Shape, &["6 / 4"]),
         (|x| x.slice(0, ..0).amax(0), Shape, &["empty"]),
         (|x| fusion::concat(&[x, x.transpose(0, 1)], 0), Shape, &["differ"]),
-        (|x| x.broadcast([Size::from(usize::MAX)]), Shape, &["2^48"]),
+        (|x| x.broadcast([SymbolicSize::from(usize::MAX)]), Shape, &["2^48"]),
         (|x| x.take(0, x), Argument, &["integers"]),
         (|x| x & x, Argument, &["f32"]),
     ];
