@@ -70,7 +70,7 @@ pub fn listing() -> String {
         let settings =
             operator.settings.iter().map(|(name, default)| format!(" [{name}={default}]"));
         format!(
-            "\n  {:20}{}{}",
+            "\n  {:20} {}{}",
             operator.name,
             operator.inputs.join(" "),
             settings.collect::<String>()
