@@ -46,7 +46,8 @@ pub struct AnyTensor(Box<dyn Erased>);
 trait Erased: Any + Send + Sync + fmt::Debug {
     fn parts(&self) -> (DType, &Device, &[usize], &[usize], u64);
     fn argument(&self, writable: bool) -> Argument<'_>;
-    fn expand(&self, shape: &[usize]) -> Result<AnyTensor>;
+    fn as_strided(&self, shape: &[usize], strides: &[usize], offset: usize) -> Result<AnyTensor>;
+    fn into_allocation(self: Box<Self>) -> Result<Box<dyn Any + Send + Sync>, AnyTensor>;
 }
 
 impl<T: Element> Erased for Tensor<T> {
@@ -58,8 +59,12 @@ impl<T: Element> Erased for Tensor<T> {
         Argument::tensor(Some(self), writable)
     }
 
-    fn expand(&self, shape: &[usize]) -> Result<AnyTensor> {
-        Tensor::expand(self, shape).map(AnyTensor::from)
+    fn as_strided(&self, shape: &[usize], strides: &[usize], offset: usize) -> Result<AnyTensor> {
+        Tensor::as_strided(self, shape, strides, offset).map(AnyTensor::from)
+    }
+
+    fn into_allocation(self: Box<Self>) -> Result<Box<dyn Any + Send + Sync>, AnyTensor> {
+        Tensor::into_allocation(*self).map_err(AnyTensor::from)
     }
 }
 
@@ -68,6 +73,40 @@ impl AnyTensor {
     pub fn empty(device: &Device, dtype: DType, shape: impl AsRef<[usize]>) -> Result<AnyTensor> {
         let shape = shape.as_ref();
         typed!(Element, dtype, T => Tensor::<T>::empty(device, shape).map(AnyTensor::from))
+    }
+
+    /// As [`Tensor::from_raw_parts`].
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn from_raw_parts(
+        device: &Device,
+        dtype: DType,
+        address: u64,
+        shape: impl AsRef<[usize]>,
+        strides: impl AsRef<[usize]>,
+        writable: bool,
+    ) -> Result<AnyTensor> {
+        let (shape, strides) = (shape.as_ref(), strides.as_ref());
+        typed!(Element, dtype, T => {
+            // SAFETY: as the caller promises.
+            unsafe { Tensor::<T>::from_raw_parts(device, address, shape, strides, writable) }.map(AnyTensor::from)
+        })
+    }
+
+    /// As [`Tensor::as_strided`].
+    pub fn as_strided(
+        &self,
+        shape: impl AsRef<[usize]>,
+        strides: impl AsRef<[usize]>,
+        offset: usize,
+    ) -> Result<AnyTensor> {
+        self.0.as_strided(shape.as_ref(), strides.as_ref(), offset)
+    }
+
+    /// As [`Tensor::into_allocation`].
+    pub fn into_allocation(self) -> Result<Box<dyn Any + Send + Sync>, AnyTensor> {
+        self.0.into_allocation()
     }
 
     /// The type of its elements.
@@ -133,7 +172,7 @@ impl<T: Element> From<Tensor<T>> for AnyTensor {
 
 impl Clone for AnyTensor {
     fn clone(&self) -> AnyTensor {
-        self.0.expand(self.shape()).expect("a tensor broadcasts to its own shape")
+        self.as_strided(self.shape(), self.strides(), 0).expect("a tensor lies within its memory")
     }
 }
 

@@ -24,9 +24,9 @@ pub use ninetooth_core::language::{
 pub use ninetooth_core::{Error, ErrorKind, Result};
 pub use ninetooth_macros::{application, kernel, kernel_assert, kernel_print, require};
 pub use ninetooth_runtime::{
-    Cache, Call, Closure, Constexpr, Counters, Device, DeviceBuilder, Export, Exported, Graph,
-    Kernel, Miss, Plan, Properties, RawArgument, RawKernel, Scope, Stream, Tensor, Tune, Tuned,
-    Usage,
+    Allocator, Cache, Call, Closure, Constexpr, Counters, Device, DeviceBuilder, Export, Exported,
+    Graph, Kernel, Miss, Plan, Properties, RawArgument, RawKernel, Scope, Stream, Tensor, Tune,
+    Tuned, Usage,
 };
 
 /// All that a kernel and its caller usually need.

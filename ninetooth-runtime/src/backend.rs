@@ -66,6 +66,10 @@ pub trait Queue: Any + Send + Sync {
         self.upload(destination, &staged)
     }
 
+    fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+        self.upload(address, &vec![0; bytes])
+    }
+
     fn synchronize(&self) -> Result<()> {
         Ok(())
     }

@@ -3,12 +3,13 @@
 //!
 //! Each module uses only those on the lines before its own:
 //!
-//! 1. `warning`, `settings`, `properties`, then `cache`, then `backend`, the trait that each kind of device implements.
+//! 1. `allocator`, `warning`, `settings`, `properties`, then `cache`, then `backend`, the trait that each kind of device implements.
 //! 2. The backends `cpu`, `cuda` and `offline`; `logs`, then `ordering`, between streams; `memos`, what a
 //!    device remembers.
 //! 3. `device`, then `storage`, then `mode`, then `tensor`.
 //! 4. `stream`, `graph`, `launch`, `raw` and `simulated`.
 
+mod allocator;
 mod backend;
 mod cache;
 mod cpu;
@@ -33,6 +34,7 @@ mod warning;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use allocator::Allocator;
 pub use cache::{Cache, Tuned, Usage};
 pub use device::{Counters, Device};
 pub use graph::Graph;

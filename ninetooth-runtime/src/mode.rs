@@ -133,11 +133,11 @@ pub fn defer<R>(add: impl FnOnce(&mut Deferral) -> R) -> Option<R> {
 /// At least this many bytes of scratch, in which a launch passes results from one `apply` to the next.
 pub fn scratch(device: &Device, bytes: usize) -> Result<Arc<Storage>> {
     if Mode::of(device) != Mode::Record {
-        return Storage::new(device, bytes, false);
+        return Storage::for_scratch(device, bytes);
     }
     let known = defer(|recording| recording.scratch.clone()).flatten();
     let known = known.filter(|scratch| scratch.bytes >= bytes);
-    let scratch = known.map_or_else(|| Storage::new(device, bytes, false), Ok)?;
+    let scratch = known.map_or_else(|| Storage::for_scratch(device, bytes), Ok)?;
     defer(|recording| recording.scratch = Some(scratch.clone()));
     Ok(scratch)
 }
@@ -163,7 +163,8 @@ pub fn issue<'a>(
         storages.map(|(storage, writes)| storage.access(writes)),
         |queue| {
             if queue.is_captured() {
-                queue.give_to_capture(Box::new((commands(), owned.collect::<Vec<_>>())))?;
+                let pooled: Vec<_> = owned.filter(|(storage, _)| storage.is_pooled()).collect();
+                queue.give_to_capture(Box::new((commands(), pooled)))?;
             }
             run(queue)
         },

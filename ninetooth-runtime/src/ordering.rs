@@ -191,7 +191,11 @@ impl Uses {
         let claim = self.claim(writes);
         let state = lock(&self.state);
         ensure!(!state.returned, Argument, "a borrowed tensor is used after the end of its scope");
-        ensure!(self.writable || !writes, Argument, "an output is borrowed without `&mut`");
+        ensure!(
+            self.writable || !writes,
+            Argument,
+            "an output is read-only, or is borrowed without `&mut`"
+        );
         state.marks.order_before(stream, writes)?;
         Ok(claim)
     }

@@ -28,6 +28,7 @@ mod symbolic;
 mod tracer;
 
 use std::collections::HashSet;
+use std::ops::{Add, Div, Mul, Sub};
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub use custom::Custom;
@@ -158,6 +159,34 @@ impl Fusion {
             }
         }
         plan.run(&inputs, &mut outputs, &sizes)
+    }
+
+    /// The type and the shape of each output for such inputs, which may be those of an [offline](crate::Device::offline)
+    /// device. Nothing runs.
+    ///
+    /// `size` gives the size of an input along a dimension, as a `usize` or as a framework's symbol. The shapes hold
+    /// wherever the comparisons that this makes between those do.
+    pub fn outputs<'a, S>(
+        &self,
+        inputs: impl IntoIterator<Item = impl Into<Input<'a>>>,
+        size: impl Fn(usize, usize) -> S,
+    ) -> Result<Vec<(DType, Vec<S>)>>
+    where
+        S: Clone
+            + PartialEq
+            + From<usize>
+            + Add<Output = S>
+            + Sub<Output = S>
+            + Mul<Output = S>
+            + Div<Output = S>,
+    {
+        let (plan, _) =
+            self.plan(&Vec::from_iter(inputs.into_iter().map(Into::into)), Vec::new())?;
+        let sizes = (plan.graph.sizes.evaluate_in(size)).ok_or_else(|| {
+            self.error("the sizes that were given are not those of the inputs".to_owned())
+        })?;
+        let nodes = plan.outputs.iter().map(|&node| &plan.graph.nodes[node]);
+        Ok(nodes.map(|node| (node.dtype, sizes.shape(&node.shape))).collect())
     }
 
     /// The fusion that gives its gradients. It takes the same inputs, and then the gradient of each output. It gives

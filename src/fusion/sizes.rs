@@ -4,6 +4,7 @@
 //! guard, and the graph serves all calls that pass its guards.
 
 use std::collections::HashMap;
+use std::ops::{Add, Div, Mul, Sub};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SizeId(usize);
@@ -148,16 +149,49 @@ impl Sizes {
             values.iter().zip(&self.parents).all(|(&value, parent)| value == values[parent.0]);
         passes.then_some(Values(values))
     }
+
+    /// The same in another algebra, for a call that is known to pass the guards. It still makes their comparisons, which a
+    /// tracer of that algebra may want to keep.
+    pub fn evaluate_in<S>(&self, of_input: impl Fn(usize, usize) -> S) -> Option<Values<S>>
+    where
+        S: Clone
+            + PartialEq
+            + From<usize>
+            + Add<Output = S>
+            + Sub<Output = S>
+            + Mul<Output = S>
+            + Div<Output = S>,
+    {
+        let mut values: Vec<S> = Vec::with_capacity(self.definitions.len());
+        for definition in &self.definitions {
+            values.push(match *definition {
+                Definition::Constant(value) => value.into(),
+                Definition::Input(input, dim) => of_input(input, dim),
+                Definition::Computed(arithmetic, a, b) => {
+                    let [a, b] = [a, b].map(|size| values[size.0].clone());
+                    match arithmetic {
+                        Arithmetic::Add => a + b,
+                        Arithmetic::Sub => a - b,
+                        Arithmetic::Mul => a * b,
+                        Arithmetic::Div => a / b,
+                    }
+                }
+            });
+        }
+        let holds =
+            |(size, parent): (usize, &SizeId)| size == parent.0 || values[size] == values[parent.0];
+        self.parents.iter().enumerate().all(holds).then_some(Values(values))
+    }
 }
 
-pub struct Values(Vec<usize>);
+pub struct Values<S = usize>(Vec<S>);
 
-impl Values {
-    pub fn of(&self, size: SizeId) -> usize {
-        self.0[size.0]
+impl<S: Clone> Values<S> {
+    pub fn of(&self, size: SizeId) -> S {
+        self.0[size.0].clone()
     }
 
-    pub fn shape(&self, shape: &[SizeId]) -> Vec<usize> {
+    pub fn shape(&self, shape: &[SizeId]) -> Vec<S> {
         shape.iter().map(|&size| self.of(size)).collect()
     }
 }

@@ -108,7 +108,9 @@ fn kernels_run_on_cudarcs_contexts_streams_and_slices() -> Result<()> {
     }
     let _alone = alone_in_context();
     let (primary, expected) = (CudaContext::new(0).unwrap(), [9, -1, -2, 9, -3, -4, 9]);
-    for stream in [primary.new_stream().unwrap(), primary.default_stream()] {
+    for stream in
+        [primary.new_stream().unwrap(), primary.default_stream(), primary.per_thread_stream()]
+    {
         assert_eq!(negate_on(&hardware(), &stream)?, expected);
     }
     let other = another_context(&primary);
@@ -120,11 +122,6 @@ fn kernels_run_on_cudarcs_contexts_streams_and_slices() -> Result<()> {
         hardware().adopt_stream(&stream),
         ErrorKind::Argument,
         &["another CUDA context"],
-    );
-    assert_refused(
-        hardware().adopt_stream(&primary.per_thread_stream()),
-        ErrorKind::Argument,
-        &["per-thread"],
     );
     assert_refused(cpu()?.adopt_stream(&stream), ErrorKind::Argument, &["no GPU"]);
     Ok(())

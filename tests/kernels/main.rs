@@ -23,6 +23,7 @@ mod explain;
 mod export;
 mod fast_paths;
 mod fp8;
+mod frameworks;
 mod fusion;
 mod growth;
 mod indexing;

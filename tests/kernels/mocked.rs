@@ -38,6 +38,11 @@ fn streams_graphs_captures_and_borrowed_memory() {
 }
 
 #[test]
+fn allocators_and_per_thread_streams() {
+    rerun("cuda", &["frameworks::"]);
+}
+
+#[test]
 fn a_second_gpu_that_has_no_pools() {
     rerun(
         "cuda:1",

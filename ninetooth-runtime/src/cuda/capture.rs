@@ -43,13 +43,15 @@ impl Drop for Entered {
     }
 }
 
-/// Whether a stream is being captured. A failure counts as no capture, and is left for the next call to report.
+/// Whether a stream is being captured, or is the legacy stream while one that it would wait for is. Any other failure counts as
+/// no capture, and is left for the next call to report.
 pub fn is_active(stream: CUstream) -> bool {
     let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     let mut status = none;
     // SAFETY: the stream is alive, and the pointer is to a local.
     let asked = unsafe { sys::cuStreamIsCapturing(stream, &mut status) };
-    asked == CUresult::CUDA_SUCCESS && status != none
+    asked == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+        || (asked == CUresult::CUDA_SUCCESS && status != none)
 }
 
 /// Makes the graph that is being captured an owner of a value, through a CUDA user object. The

@@ -10,6 +10,7 @@ mod graph;
 mod memory;
 mod module;
 mod nvrtc;
+mod per_thread;
 mod status;
 mod stream;
 mod tensor_map;
@@ -28,6 +29,7 @@ use driver::driver;
 use status::{check, checked};
 
 pub use function::Function;
+pub use per_thread::stream_identity;
 
 pub struct Cuda {
     context: Arc<Context>,
@@ -120,21 +122,14 @@ impl Cuda {
         Ok(Cuda { context, capability, arch, description })
     }
 
-    /// Checks that one of the application's streams can be adopted, and returns its handle.
-    pub fn check_stream(&self, stream: &CudaStream) -> Result<usize> {
-        const PER_THREAD: usize = 2;
+    /// Checks that one of the application's streams can be adopted.
+    pub fn check_stream(&self, stream: &CudaStream) -> Result<()> {
         ensure!(
             *stream.context() == self.context.handle,
             Argument,
             "the stream is of another CUDA context: give that to `Device::builder().context(..)`"
         );
-        let handle = stream.cu_stream().addr();
-        ensure!(
-            handle != PER_THREAD,
-            Argument,
-            "the per-thread stream is another one on each thread: use `new_stream`"
-        );
-        Ok(handle)
+        Ok(())
     }
 
     /// Compiles CUDA C for this GPU, to a cubin.

@@ -1,12 +1,13 @@
 //! A CUDA stream as a queue. ninetooth either creates the stream, or adopts one of the application's.
 
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstream, CUstream_flags};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use ninetooth_core::{Result, ensure};
 
+use super::per_thread::{LEGACY, PER_THREAD, Thread};
 use super::{Context, Entered, capture, check, checked};
 use crate::backend::{Queue, downcast};
 use crate::lock;
@@ -22,6 +23,10 @@ pub struct Handle {
     /// The application's stream, if this one is adopted. ninetooth does not create its streams through cudarc,
     /// which would then turn on its event tracking, at a cost to the application.
     adopted: Option<Arc<CudaStream>>,
+    /// Whose stream it is, if it is the per-thread one.
+    thread: Option<Thread>,
+    /// Follows all the work of that thread, once it has ended.
+    last_event: OnceLock<CudaEvent>,
 }
 
 // SAFETY: the driver's objects may be used from any thread.
@@ -46,7 +51,13 @@ impl Stream {
 
     /// Adds a stream to the context's list, and drops those from it that are unused and idle.
     fn register(context: &Arc<Context>, raw: CUstream, adopted: Option<Arc<CudaStream>>) -> Stream {
-        let handle = Arc::new(Handle { raw, context: context.handle.clone(), adopted });
+        let handle = Arc::new(Handle {
+            raw,
+            context: context.handle.clone(),
+            adopted,
+            thread: (raw == PER_THREAD).then(Thread::current),
+            last_event: OnceLock::new(),
+        });
         let mut streams = lock(&context.streams);
         streams.retain(|other| Arc::strong_count(other) > 1 || !other.is_idle());
         streams.push(handle.clone());
@@ -55,7 +66,7 @@ impl Stream {
 
     /// Makes the context current and returns the stream, for a call that only adds work to it.
     pub fn bind(&self) -> Result<CUstream> {
-        capture::bind(&self.context.handle).map(|()| self.handle.raw)
+        capture::bind(&self.context.handle).map(|()| self.handle.raw())
     }
 
     /// Early release is the default only on a stream that ninetooth created. There the next kernel is also
@@ -66,15 +77,12 @@ impl Stream {
 
     /// Enters the context and returns the stream, for any call.
     fn enter(&self) -> Result<(CUstream, Entered)> {
-        Ok((self.handle.raw, self.context.enter()?))
+        Ok((self.handle.raw(), self.context.enter()?))
     }
 
     /// Records an event, which completes once the work so far has finished.
     pub fn event(&self, flags: CUevent_flags) -> Result<CudaEvent> {
-        let event = checked("making an event", self.context.handle.new_event(Some(flags)))?;
-        // SAFETY: both are alive, and of the context that making the event entered.
-        let status = unsafe { sys::cuEventRecord(event.cu_event(), self.handle.raw) };
-        check("recording an event", status).map(|()| event)
+        self.handle.event(flags)
     }
 }
 
@@ -90,8 +98,24 @@ impl Context {
 
 /// The caller of each of these must have entered the context.
 impl Handle {
+    fn is_of_another_thread(&self) -> bool {
+        self.thread.as_ref().is_some_and(|thread| !thread.is_current())
+    }
+
+    /// The handle by which this thread orders work with the stream's.
+    fn raw(&self) -> CUstream {
+        if self.is_of_another_thread() { LEGACY } else { self.raw }
+    }
+
+    fn event(&self, flags: CUevent_flags) -> Result<CudaEvent> {
+        let event = checked("making an event", self.context.new_event(Some(flags)))?;
+        // SAFETY: both are alive, and of the context that making the event entered.
+        let status = unsafe { sys::cuEventRecord(event.cu_event(), self.raw()) };
+        check("recording an event", status).map(|()| event)
+    }
+
     fn is_captured(&self) -> bool {
-        self.adopted.is_some() && capture::is_active(self.raw)
+        self.adopted.is_some() && capture::is_active(self.raw())
     }
 
     /// Waiting for a stream under capture, or asking about its work, would invalidate the capture.
@@ -106,13 +130,32 @@ impl Handle {
 
     fn synchronize(&self) -> Result<()> {
         self.ensure_not_captured()?;
+        if self.is_of_another_thread() {
+            // The manual orders only what is queued on the legacy stream, and not a wait for that stream.
+            let event = self.event(CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+            return checked("waiting for the GPU", event.synchronize());
+        }
         // SAFETY: the stream is alive.
         check("waiting for the GPU", unsafe { sys::cuStreamSynchronize(self.raw) })
     }
 
     fn is_idle(&self) -> bool {
-        // SAFETY: the stream is alive.
-        !self.is_captured() && unsafe { sys::cuStreamQuery(self.raw) } == CUresult::CUDA_SUCCESS
+        match &self.thread {
+            _ if self.is_captured() => false,
+            Some(thread) if !thread.is_current() => thread.has_ended() && self.has_finished(),
+            // SAFETY: the stream is alive.
+            _ => unsafe { sys::cuStreamQuery(self.raw) == CUresult::CUDA_SUCCESS },
+        }
+    }
+
+    /// Whether the work of a thread that has ended is done.
+    fn has_finished(&self) -> bool {
+        if self.last_event.get().is_none()
+            && let Ok(event) = self.event(CUevent_flags::CU_EVENT_DISABLE_TIMING)
+        {
+            self.last_event.set(event).ok();
+        }
+        self.last_event.get().is_some_and(CudaEvent::is_complete)
     }
 }
 
@@ -133,9 +176,7 @@ impl Queue for Stream {
         let (stream, _entered) = self.enter()?;
         let address = self.context.pool.allocate(stream, bytes)?;
         if zeroed {
-            // SAFETY: the bytes have just been allocated on this stream.
-            let status = unsafe { sys::cuMemsetD8Async(address, 0, bytes, stream) };
-            check("zeroing memory", status).inspect_err(|_| self.free(address, bytes))?;
+            self.zero(address, bytes).inspect_err(|_| self.free(address, bytes))?;
         }
         Ok(address)
     }
@@ -170,6 +211,11 @@ impl Queue for Stream {
         check("copying on the GPU", unsafe {
             sys::cuMemcpyDtoDAsync_v2(destination, source, bytes, self.bind()?)
         })
+    }
+
+    fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller owns the bytes, and frees are ordered after this.
+        check("zeroing memory", unsafe { sys::cuMemsetD8Async(address, 0, bytes, self.bind()?) })
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::Device;
+use crate::allocator::Allocator;
 use crate::ordering::StreamState;
 
 thread_local! {
@@ -18,6 +19,7 @@ thread_local! {
 struct Entered {
     device: Device,
     stream: Arc<StreamState>,
+    allocator: Option<Arc<dyn Allocator>>,
 }
 
 /// Leaves a stream's scope when it is dropped, even in a panic.
@@ -37,8 +39,12 @@ impl Drop for StreamGuard {
 
 impl Device {
     /// Makes `stream` this thread's current stream on the device, until the guard is dropped.
-    pub(crate) fn enter_stream(&self, stream: &Arc<StreamState>) -> StreamGuard {
-        let scope = Entered { device: self.clone(), stream: stream.clone() };
+    pub(crate) fn enter_stream(
+        &self,
+        stream: &Arc<StreamState>,
+        allocator: Option<Arc<dyn Allocator>>,
+    ) -> StreamGuard {
+        let scope = Entered { device: self.clone(), stream: stream.clone(), allocator };
         ENTERED.with(|entered| entered.borrow_mut().push(scope));
         StreamGuard(())
     }
@@ -49,6 +55,13 @@ impl Device {
             let entered = entered.borrow();
             let scope = entered.iter().rfind(|scope| scope.device == *self);
             scope.map_or(&self.0.default_stream, |scope| &scope.stream).clone()
+        })
+    }
+
+    /// The allocator of this thread's innermost scope on the device, if it has one.
+    pub(crate) fn current_allocator(&self) -> Option<Arc<dyn Allocator>> {
+        ENTERED.with(|entered| {
+            entered.borrow().iter().rfind(|scope| scope.device == *self)?.allocator.clone()
         })
     }
 

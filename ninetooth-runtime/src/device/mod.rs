@@ -27,7 +27,7 @@ pub(crate) struct Inner {
     pub memos: Memos,
     pub backend: Box<dyn Backend>,
     pub default_stream: Arc<StreamState>,
-    /// The application's streams that have been adopted, by their handles.
+    /// The application's streams that have been adopted, by their identities.
     pub adopted: Mutex<Vec<(usize, Weak<StreamState>)>>,
     /// Memory that was dropped during a stream capture, and could not be freed yet.
     pub orphans: Mutex<Vec<Orphan>>,

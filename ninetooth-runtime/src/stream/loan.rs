@@ -14,11 +14,13 @@ use ninetooth_core::{Result, ensure, error};
 
 use super::Stream;
 use crate::Tensor;
+use crate::ordering::StreamState;
 use crate::storage::{Owner, Storage};
 
 /// What [`Stream::scope`] gives its closure.
 pub struct Scope<'env> {
     stream: &'env Stream,
+    state: Arc<StreamState>,
     /// Each with what tells cudarc about the work on it.
     loans: RefCell<Vec<(Arc<Storage>, Option<SyncOnDrop<'env>>)>>,
 }
@@ -39,8 +41,8 @@ pub struct Loan<'env> {
 }
 
 impl<'env> Scope<'env> {
-    pub(super) fn new(stream: &'env Stream) -> Self {
-        Scope { stream, loans: RefCell::default() }
+    pub(super) fn new(stream: &'env Stream, state: Arc<StreamState>) -> Self {
+        Scope { stream, state, loans: RefCell::default() }
     }
 
     /// A row-major tensor over the start of some memory, with no copy. It can be an output only if the
@@ -56,7 +58,7 @@ impl<'env> Scope<'env> {
         let storage = Arc::new(Storage::over(&self.stream.device, address, bytes, owner));
         self.loans.borrow_mut().push((storage.clone(), record));
         // Another stream must come after whatever the caller has asked of this one.
-        storage.uses.written_on(&self.stream.state);
+        storage.uses.written_on(&self.state);
         Tensor::over(storage, shape.as_ref())
     }
 
@@ -64,7 +66,7 @@ impl<'env> Scope<'env> {
         let loans = self.loans.take();
         loans
             .iter()
-            .map(|(storage, _)| storage.uses.give_back(&self.stream.state))
+            .map(|(storage, _)| storage.uses.give_back(&self.state))
             .fold(Ok(()), Result::and)
     }
 }
@@ -83,7 +85,7 @@ impl Stream {
 
     /// The cudarc stream that memory of `home`'s context can be lent to.
     fn beside(&self, home: &CudaStream) -> Result<&CudaStream> {
-        let stream = self.adopted.as_deref().ok_or_else(|| {
+        let (stream, _) = self.adopted.as_ref().ok_or_else(|| {
             error!(Argument, "cudarc's memory can be borrowed only on a stream from `adopt_stream`")
         })?;
         ensure!(

@@ -10,8 +10,9 @@ use ninetooth_core::{Result, error};
 
 pub use loan::{Memory, Scope};
 
+use crate::allocator::Allocator;
 use crate::backend::downcast;
-use crate::cuda::Cuda;
+use crate::cuda::{self, Cuda};
 use crate::ordering::StreamState;
 use crate::{Device, lock};
 
@@ -23,15 +24,18 @@ use crate::{Device, lock};
 pub struct Stream {
     device: Device,
     state: Arc<StreamState>,
-    adopted: Option<Arc<CudaStream>>,
+    /// The application's stream, and its identity on the thread that adopted it.
+    adopted: Option<(Arc<CudaStream>, usize)>,
+    allocator: Option<Arc<dyn Allocator>>,
 }
 
 impl Stream {
     /// Runs `work`, with this thread's launches, copies and allocations on the device going to this
     /// stream. It does not wait for them. The [`Scope`] lends the caller's own memory to kernels.
     pub fn scope<'env, R>(&'env self, work: impl FnOnce(&Scope<'env>) -> Result<R>) -> Result<R> {
-        let _entered = self.device.enter_stream(&self.state);
-        let scope = Scope::new(self);
+        let state = self.state_on_this_thread()?;
+        let _entered = self.device.enter_stream(&state, self.allocator.clone());
+        let scope = Scope::new(self, state);
         let outcome = work(&scope);
         let returned = scope.end();
         outcome.and_then(|value| returned.map(|()| value))
@@ -39,7 +43,24 @@ impl Stream {
 
     /// Waits for the work that has been asked of this stream, and reports any fault or failed assertion in it.
     pub fn synchronize(&self) -> Result<()> {
-        self.state.synchronize()
+        self.state_on_this_thread()?.synchronize()
+    }
+
+    /// The same stream, in whose scopes [`Tensor::empty`](crate::Tensor::empty), [`Tensor::zeros`](crate::Tensor::zeros) and
+    /// scratch come from `allocator`. So do the outputs and temporaries of operators and fusions.
+    #[must_use]
+    pub fn with_allocator(self, allocator: Arc<dyn Allocator>) -> Stream {
+        Stream { allocator: Some(allocator), ..self }
+    }
+
+    /// CUDA's per-thread stream is another one on each thread.
+    fn state_on_this_thread(&self) -> Result<Arc<StreamState>> {
+        match &self.adopted {
+            Some((stream, identity)) if cuda::stream_identity(stream) != *identity => {
+                self.device.adopt_stream(stream).map(|here| here.state)
+            }
+            _ => Ok(self.state.clone()),
+        }
     }
 
     /// The device that it belongs to.
@@ -52,30 +73,37 @@ impl Device {
     /// A new stream.
     pub fn new_stream(&self) -> Result<Stream> {
         let state = StreamState::new(self.0.backend.queue()?);
-        Ok(Stream { device: self.clone(), state, adopted: None })
+        Ok(Stream { device: self.clone(), state, adopted: None, allocator: None })
     }
 
     /// One of the application's streams, which must be of this device's CUDA context: the GPU's primary
-    /// one, unless [`DeviceBuilder::context`](crate::DeviceBuilder::context) gave another.
+    /// one, unless [`DeviceBuilder::context`](crate::DeviceBuilder::context) gave another. The per-thread stream stands for
+    /// that of whichever thread uses it, as in cudarc.
     pub fn adopt_stream(&self, stream: &Arc<CudaStream>) -> Result<Stream> {
         let cuda = downcast::<Cuda>(&*self.0.backend)
             .map_err(|_| error!(Argument, "{self} is no GPU, and cannot run on a CUDA stream"))?;
+        cuda.check_stream(stream)?;
+        let identity = cuda::stream_identity(stream);
         let mut known = lock(&self.0.adopted);
-        let handle = cuda.check_stream(stream)?;
         known.retain(|(_, state)| state.strong_count() > 0);
         let state = known
             .iter()
-            .filter(|(other, _)| *other == handle)
+            .filter(|(other, _)| *other == identity)
             .find_map(|(_, state)| state.upgrade());
         let state = match state {
             Some(state) => state,
             None => {
                 let state = StreamState::new(cuda.adopt(stream)?);
-                known.push((handle, Arc::downgrade(&state)));
+                known.push((identity, Arc::downgrade(&state)));
                 state
             }
         };
-        Ok(Stream { device: self.clone(), state, adopted: Some(stream.clone()) })
+        Ok(Stream {
+            device: self.clone(),
+            state,
+            adopted: Some((stream.clone(), identity)),
+            allocator: None,
+        })
     }
 }
 

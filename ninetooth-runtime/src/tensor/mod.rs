@@ -1,6 +1,7 @@
 //! Tensors on the host side: strided views of a device's memory.
 
 mod bitcast;
+mod foreign;
 mod overlap;
 mod values;
 mod views;
@@ -16,7 +17,7 @@ use ninetooth_core::{Result, ensure, limits};
 pub use values::host_buffer;
 
 use crate::Device;
-use crate::storage::{Owner, Storage};
+use crate::storage::Storage;
 
 /// A strided view of a device's memory.
 ///
@@ -71,12 +72,13 @@ impl RawTensor {
 
     /// The distance, in elements, from its first element to just past its last.
     pub fn span(&self) -> usize {
-        let reach = |(&size, &stride): (&usize, &usize)| (size - 1).saturating_mul(stride);
-        if self.is_empty() {
-            0
-        } else {
-            self.shape.iter().zip(&self.strides).map(reach).fold(1, usize::saturating_add)
-        }
+        span(&self.shape, &self.strides)
+    }
+
+    pub fn is_row_major(&self) -> bool {
+        let expected = packed_strides(&self.shape);
+        let is_packed = |axis: usize| self.shape[axis] == 1 || self.strides[axis] == expected[axis];
+        self.is_empty() || (0..self.shape.len()).all(is_packed)
     }
 
     pub fn span_bytes(&self) -> usize {
@@ -95,6 +97,15 @@ impl RawTensor {
             rest -= index[axis] * self.strides[axis];
         }
         (rest == 0).then_some(index)
+    }
+}
+
+fn span(shape: &[usize], strides: &[usize]) -> usize {
+    let reach = |(&size, &stride): (&usize, &usize)| (size - 1).saturating_mul(stride);
+    if shape.contains(&0) {
+        0
+    } else {
+        shape.iter().zip(strides).map(reach).fold(1, usize::saturating_add)
     }
 }
 
@@ -122,7 +133,13 @@ fn packed_strides(shape: &[usize]) -> Vec<usize> {
 
 impl<T: Element> Tensor<T> {
     fn allocate(device: &Device, shape: &[usize], zeroed: bool) -> Result<Self> {
-        Tensor::over(Storage::new(device, element_count(shape)? * T::DTYPE.size(), zeroed)?, shape)
+        Tensor::over(Storage::for_elements(device, T::DTYPE, element_count(shape)?, zeroed)?, shape)
+    }
+
+    /// A tensor for values of the host. They are uploaded at once, when the memory of an allocator might still be in use by
+    /// a graph that is being captured.
+    fn pooled(device: &Device, shape: &[usize]) -> Result<Self> {
+        Tensor::over(Storage::new(device, element_count(shape)? * T::DTYPE.size(), false)?, shape)
     }
 
     pub(crate) fn over(storage: Arc<Storage>, shape: &[usize]) -> Result<Self> {
@@ -139,33 +156,6 @@ impl<T: Element> Tensor<T> {
             raw: RawTensor { storage, dtype: T::DTYPE, offset_bytes: 0, shape, strides },
             marker: PhantomData,
         })
-    }
-
-    /// A row-major tensor over memory that something else owns, such as another library's tensor.
-    /// [`Scope::borrow`](crate::Scope::borrow) is the safe way.
-    ///
-    /// # Safety
-    /// The device can read and write that many valid elements at `address`, for as long as the tensor, its
-    /// views or any work on them lasts. The caller orders that work with all other use of the memory.
-    pub unsafe fn from_address(
-        device: &Device,
-        address: u64,
-        shape: impl AsRef<[usize]>,
-    ) -> Result<Self> {
-        let shape = shape.as_ref();
-        let size = T::DTYPE.size();
-        let bytes = element_count(shape)? * size;
-        let usable =
-            address.is_multiple_of(size as u64) && address.checked_add(bytes as u64).is_some();
-        ensure!(
-            usable && (address > 0 || bytes == 0),
-            Argument,
-            "{address:#x} is no address of {}s",
-            T::DTYPE
-        );
-        let storage = Storage::over(device, address, bytes, Owner::Caller { writable: true });
-        storage.uses.written_on(&device.uncaptured_stream());
-        Tensor::over(Arc::new(storage), shape)
     }
 
     /// A row-major tensor of arbitrary values, for a kernel to fill.

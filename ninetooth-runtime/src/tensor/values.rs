@@ -15,7 +15,7 @@ impl<T: Element> Tensor<T> {
     /// A row-major tensor of these values.
     pub fn from_slice(device: &Device, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Self> {
         ensure_count(shape.as_ref(), values)?;
-        let mut tensor = Tensor::empty(device, shape)?;
+        let mut tensor = Tensor::pooled(device, shape.as_ref())?;
         tensor.copy_from_slice(values).map(|()| tensor)
     }
 
@@ -109,7 +109,7 @@ impl<T: Float> Tensor<T> {
         const CHUNK_BYTES: usize = 1 << 16;
         // Each chunk has a generator of its own, so the values do not depend on the number of threads.
         let first_seed = SmallRng::seed_from_u64(seed).random::<u64>();
-        let tensor = Tensor::empty(device, shape)?;
+        let tensor = Tensor::pooled(device, shape.as_ref())?;
         tensor.fill(|bytes| {
             bytes.par_chunks_mut(CHUNK_BYTES).enumerate().for_each(|(index, chunk)| {
                 let mut generator = SmallRng::seed_from_u64(first_seed.wrapping_add(index as u64));

@@ -133,11 +133,8 @@ impl<T: Element> Tensor<T> {
             Shape,
             "the shape {current:?} cannot become {shape:?}"
         );
-        let expected = packed_strides(current);
-        let packed =
-            (0..current.len()).all(|axis| current[axis] == 1 || strides[axis] == expected[axis]);
         ensure!(
-            packed || self.is_empty(),
+            self.raw.is_row_major(),
             Shape,
             "{current:?} by {strides:?} is not row-major: copy it first"
         );

@@ -1,7 +1,9 @@
 //! Devices and their contexts.
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::ffi::{CString, c_char};
+use std::thread::ThreadId;
 
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::CUresult;
@@ -26,6 +28,7 @@ pub struct Context {
     device: i32,
     primary: bool,
     pub default_stream: Handle,
+    pub per_thread_streams: HashMap<ThreadId, Handle>,
 }
 
 thread_local! {
@@ -43,7 +46,12 @@ impl Driver {
     }
 
     fn new_context(&mut self, device: i32, primary: bool) -> Handle {
-        let context = self.contexts.add(Context { device, primary, default_stream: 0 });
+        let context = self.contexts.add(Context {
+            device,
+            primary,
+            default_stream: 0,
+            per_thread_streams: HashMap::new(),
+        });
         self.contexts[context].default_stream = self.streams.add(Stream::new(context));
         context
     }

@@ -103,7 +103,8 @@ extern "C" fn cuStreamGetCaptureInfo_v2(
     graph: Option<&mut Handle>,
 ) -> CUresult {
     infallible_call(|driver| {
-        let capture = driver.streams[driver.stream(stream)].capture.as_ref();
+        let stream = driver.stream(stream);
+        let capture = driver.streams[stream].capture.as_ref();
         *status = capture.is_some().into();
         graph.zip(capture).into_iter().for_each(|(graph, capture)| *graph = capture.graph);
     })
@@ -175,7 +176,8 @@ extern "C" fn cuGraphInstantiateWithFlags(made: &mut Handle, graph: Handle, _: u
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphLaunch(graph: Handle, stream: Handle) -> CUresult {
     infallible_call(|driver| {
-        driver.assert_not_capturing(driver.stream(stream));
+        let stream = driver.stream(stream);
+        driver.assert_not_capturing(stream);
         let graph = Arc::new(driver.graphs[graph].clone());
         driver.enqueue(
             stream,

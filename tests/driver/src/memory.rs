@@ -91,7 +91,8 @@ extern "C" fn cuMemAlloc_v2(address: &mut u64, bytes: usize) -> CUresult {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAllocAsync(address: &mut u64, bytes: usize, stream: Handle) -> CUresult {
     call(|driver| {
-        driver.assert_not_capturing(driver.stream(stream));
+        let stream = driver.stream(stream);
+        driver.assert_not_capturing(stream);
         driver.allocate(address, bytes)
     })
 }
@@ -122,7 +123,8 @@ extern "C" fn cuMemFreeAsync(address: u64, stream: Handle) -> CUresult {
         Ok(())
     };
     infallible_call(|driver| {
-        driver.assert_not_capturing(driver.stream(stream));
+        let stream = driver.stream(stream);
+        driver.assert_not_capturing(stream);
         driver.forget(address);
         driver.enqueue(stream, Arc::new(free));
     })
@@ -156,7 +158,8 @@ unsafe extern "C" fn cuMemcpyDtoHAsync_v2(
 ) -> CUresult {
     let mut staged = vec![0; bytes];
     let status = call(|driver| {
-        driver.finish(driver.stream(stream));
+        let stream = driver.stream(stream);
+        driver.finish(stream);
         valid(driver.memory.global.download(from, &mut staged).is_ok())
     });
     // SAFETY: the caller gives room for that many bytes.

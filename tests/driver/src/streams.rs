@@ -43,10 +43,16 @@ impl Stream {
 }
 
 impl Driver {
-    /// A caller's stream, which is the default one if it is null.
-    pub fn stream(&self, stream: Handle) -> Handle {
-        let stream =
-            if stream <= 1 { self.contexts[self.current()].default_stream } else { stream };
+    /// A caller's stream. The handles 0 and 1 are the legacy stream, and 2 is the per-thread one.
+    pub fn stream(&mut self, stream: Handle) -> Handle {
+        let current = self.current();
+        let context = &mut self.contexts[current];
+        let stream = match stream {
+            0 | 1 => context.default_stream,
+            2 => *(context.per_thread_streams.entry(std::thread::current().id()))
+                .or_insert_with(|| self.streams.add(Stream::new(current))),
+            _ => stream,
+        };
         assert!(!self.streams[stream].destroyed, "the stream has been destroyed");
         assert_eq!(self.streams[stream].context, self.current(), "the stream's context");
         stream
@@ -55,6 +61,9 @@ impl Driver {
     /// Adds work to a caller's stream, or to the graph that captures it.
     pub fn enqueue(&mut self, stream: Handle, work: Work) {
         let stream = self.stream(stream);
+        if self.streams[stream].capture.is_none() {
+            self.wait_implicitly(stream);
+        }
         let state = &mut self.streams[stream];
         match &state.capture {
             Some(capture) => self.graphs[capture.graph].nodes.push(work),
@@ -63,6 +72,25 @@ impl Driver {
                 let overdue = state.enqueued().saturating_sub(BACKLOG);
                 self.run(stream, overdue);
             }
+        }
+    }
+
+    /// Work on the legacy stream follows that of all per-thread streams, and the other way round.
+    fn wait_implicitly(&mut self, stream: Handle) {
+        let context = &self.contexts[self.current()];
+        let mut others = Vec::from_iter(context.per_thread_streams.values().copied());
+        if others.contains(&stream) {
+            others = vec![context.default_stream];
+        } else if stream != context.default_stream {
+            return;
+        }
+        for other in others {
+            self.assert_not_capturing(other);
+            let count = self.streams[other].enqueued();
+            self.streams[stream].pending.push_back(Arc::new(move |driver: &mut Driver| {
+                driver.run(other, count);
+                Ok(())
+            }));
         }
     }
 
@@ -109,7 +137,8 @@ extern "C" fn cuStreamDestroy_v2(stream: Handle) -> CUresult {
 extern "C" fn cuStreamSynchronize(stream: Handle) -> CUresult {
     infallible_call(|driver| {
         driver.assert_may_block();
-        driver.finish(driver.stream(stream));
+        let stream = driver.stream(stream);
+        driver.finish(stream);
     })
 }
 
@@ -129,7 +158,8 @@ extern "C" fn cuStreamQuery(stream: Handle) -> CUresult {
 extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> CUresult {
     infallible_call(|driver| {
         let Some(position) = driver.events[event].clone() else { return };
-        driver.assert_not_capturing(driver.stream(stream));
+        let stream = driver.stream(stream);
+        driver.assert_not_capturing(stream);
         let wait = move |driver: &mut Driver| {
             driver.reach(&position);
             Ok(())
@@ -169,6 +199,14 @@ extern "C" fn cuEventSynchronize(event: Handle) -> CUresult {
     infallible_call(|driver| {
         driver.assert_may_block();
         driver.events[event].clone().iter().for_each(|position| driver.reach(position));
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventQuery(event: Handle) -> CUresult {
+    call(|driver| {
+        let is_reached = driver.events[event].iter().all(|position| position.time.get().is_some());
+        is_reached.then_some(()).ok_or(CUresult::CUDA_ERROR_NOT_READY)
     })
 }
 
