@@ -81,7 +81,12 @@ impl Chain {
 }
 
 /// The leaves of the expression for `start`, in a fixed order. With `expands`, it is one even if it is a root.
-pub fn leaves(graph: &Graph, is_root: &[bool], start: Leaf, expands: bool) -> Vec<Leaf> {
+pub fn leaves(
+    graph: &Graph,
+    is_root: &dyn Fn(NodeId) -> bool,
+    start: Leaf,
+    expands: bool,
+) -> Vec<Leaf> {
     let mut found = Vec::new();
     let mut seen = HashSet::new();
     let mut stack = vec![(start, expands)];
@@ -89,7 +94,7 @@ pub fn leaves(graph: &Graph, is_root: &[bool], start: Leaf, expands: bool) -> Ve
         let node = &graph.nodes[leaf.node];
         match &node.op {
             _ if !seen.insert(leaf.clone()) => {}
-            _ if node.operands.is_empty() || is_root[leaf.node] && !expands => found.push(leaf),
+            _ if node.operands.is_empty() || is_root(leaf.node) && !expands => found.push(leaf),
             Op::View(view) => {
                 let chain = leaf.chain.through(graph, view, leaf.node);
                 stack.push((Leaf { node: node.operands[0], chain }, false));

@@ -163,7 +163,7 @@ impl Explanation<'_> {
                     graph.nodes[node]
                         .operands
                         .iter()
-                        .filter(|&&operand| !self.plan.is_root[operand]),
+                        .filter(|&&operand| !self.plan.is_loaded(segment, operand)),
                 );
             }
         }

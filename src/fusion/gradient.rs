@@ -6,7 +6,8 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 use super::graph::{Binary, Node, NodeId, Op, Reduction, Unary, View};
 use super::maths::widened;
 use super::sizes::ONE;
-use super::tracer::{refuse, with};
+use super::symbolic::positions;
+use super::tracer::{Pick, refuse, with};
 use super::{Custom, Symbolic, SymbolicSize, select};
 use crate::{AnyTensor, DType, ErrorKind, Float, Result, Tensor, ops};
 
@@ -42,6 +43,14 @@ pub fn gradients(seeds: &[(Symbolic, Symbolic)], inputs: &[Symbolic]) -> Vec<Sym
         sums.add(output, seed);
     }
     for (result, node) in path.into_iter().rev() {
+        let pick = with(|tracer| Ok(tracer.picks.get(&result.node).copied())).flatten();
+        if let Some((Pick { from, axis, indices }, &gradient)) = pick.zip(sums.0.get(&result.node))
+        {
+            let mut line = vec![SymbolicSize::from(1); from.shape().len()];
+            line[axis] = from.size(axis as isize);
+            sums.add(from, select(positions(&line).eq(indices), gradient, 0));
+            continue;
+        }
         let operands: Vec<_> =
             node.operands.iter().map(|&node| Symbolic { node, ..result }).collect();
         let shares = match (&node.op, sums.0.get(&result.node)) {

@@ -18,7 +18,9 @@ mod gradient;
 mod graph;
 mod kernel;
 mod maths;
+mod passes;
 mod plan;
+mod recompute;
 mod reductions;
 mod roots;
 mod segments;
@@ -41,7 +43,7 @@ use self::explain::Explanation;
 use self::graph::{Node, Op};
 use self::plan::{Aliasing, Plan};
 use self::sizes::Values;
-use self::tracer::{refuse, with};
+use self::tracer::with;
 use crate::{AnyTensor, DType, Error, ErrorKind, Result};
 
 /// The forms of calls that a fusion remembers. Past that it forgets the oldest.
@@ -57,8 +59,8 @@ type Body = dyn Fn(&[Symbolic]) -> Vec<Symbolic> + Send + Sync;
 pub struct Fusion {
     name: String,
     body: Arc<Body>,
-    /// The number of inputs, if it is fixed.
-    inputs: Option<usize>,
+    /// The numbers of inputs and of outputs, if they are fixed.
+    arity: Option<(usize, usize)>,
     plans: Mutex<Vec<(Form, Arc<Plan>)>>,
 }
 
@@ -85,7 +87,7 @@ impl Fusion {
     ) -> Fusion {
         let body =
             move |inputs: &[Symbolic]| body(std::array::from_fn(|place| inputs[place])).into();
-        Fusion { inputs: Some(N), ..Fusion::variadic(name, body) }
+        Fusion { arity: Some((N, M)), ..Fusion::variadic(name, body) }
     }
 
     /// One with any number of either.
@@ -93,12 +95,7 @@ impl Fusion {
         name: &str,
         body: impl Fn(&[Symbolic]) -> Vec<Symbolic> + Send + Sync + 'static,
     ) -> Fusion {
-        Fusion {
-            name: name.to_owned(),
-            body: Arc::new(body),
-            inputs: None,
-            plans: Mutex::default(),
-        }
+        Fusion { name: name.to_owned(), body: Arc::new(body), arity: None, plans: Mutex::default() }
     }
 
     /// Runs it, and gives its `M` outputs as new row-major tensors.
@@ -189,38 +186,9 @@ impl Fusion {
         Ok(nodes.map(|node| (node.dtype, sizes.shape(&node.shape))).collect())
     }
 
-    /// The fusion that gives its gradients. It takes the same inputs, and then the gradient of each output. It gives
-    /// that of each input that is a tensor of floats, and computes again what it needs of this one.
-    ///
-    /// To keep values of the forward pass instead, or for a variadic fusion, call [`gradients`] in the body.
-    pub fn vjp(&self) -> Fusion {
-        let (body, count) = (self.body.clone(), self.inputs);
-        Fusion::variadic(&format!("{}_vjp", self.name), move |all| {
-            let Some((inputs, seeds)) = count.and_then(|count| all.split_at_checked(count)) else {
-                with(|_| {
-                    refuse::<()>(
-                        ErrorKind::Argument,
-                        "it needs a fixed number of inputs, and all of them",
-                    )
-                });
-                return Vec::new();
-            };
-            let outputs = body(inputs);
-            if outputs.len() != seeds.len() {
-                let message = format!(
-                    "it takes {} input(s), not {}",
-                    inputs.len() + outputs.len(),
-                    all.len()
-                );
-                with(|_| refuse::<()>(ErrorKind::Argument, message));
-            }
-            let is_float_tensor = |input: &Symbolic| {
-                with(|tracer| Ok(!tracer.node(input.node).is_weak)) == Some(true)
-                    && input.dtype().is_float()
-            };
-            let floats: Vec<_> = inputs.iter().copied().filter(is_float_tensor).collect();
-            gradients(&Vec::from_iter(outputs.into_iter().zip(seeds.iter().copied())), &floats)
-        })
+    /// The number of its outputs, unless it is variadic.
+    pub fn output_count(&self) -> Option<usize> {
+        self.arity.map(|(_, outputs)| outputs)
     }
 
     /// Describes each segment for such inputs: its schedule, the bytes that it saves, and why the graph is cut before it.
@@ -249,7 +217,7 @@ impl Fusion {
         inputs: &[Input<'_>],
         mut aliasing: Vec<Aliasing>,
     ) -> Result<(Arc<Plan>, Values)> {
-        if let Some(count) = self.inputs.filter(|&count| count != inputs.len()) {
+        if let Some((count, _)) = self.arity.filter(|&(count, _)| count != inputs.len()) {
             return Err(self.error(format!("it takes {count} input(s), not {}", inputs.len())));
         }
         let mut devices = inputs.iter().filter_map(|input| input.tensor().map(AnyTensor::device));

@@ -113,6 +113,11 @@ impl Plan {
         self.truth.device()
     }
 
+    /// Whether a segment gets a node from memory or as a member, and not from the node's operands.
+    pub fn is_loaded(&self, segment: &Segment, node: NodeId) -> bool {
+        self.is_root[node] && !segment.recomputed.contains(&node)
+    }
+
     pub fn allocate(&self, node: NodeId, sizes: &Values) -> Result<AnyTensor> {
         let node = &self.graph.nodes[node];
         AnyTensor::empty(self.device(), node.dtype, sizes.shape(&node.shape))

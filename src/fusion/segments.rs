@@ -8,13 +8,14 @@ use std::collections::{HashMap, HashSet};
 
 use super::access::{Chain, Leaf, leaves};
 use super::graph::{Graph, NodeId, Op, Reduction, View};
+use super::recompute::recompute_temporaries;
 use super::roots::Roots;
 use super::sizes::{ONE, SizeId};
 
 /// The most roots of a segment, the most tensors that it reads, and the most that their expressions' sizes add up to.
 pub const MAX_MEMBERS: usize = 24;
-const MAX_READS: usize = 24;
-const MAX_SIZE: usize = 400;
+pub const MAX_READS: usize = 24;
+pub const MAX_SIZE: usize = 400;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -56,7 +57,10 @@ pub struct Segment {
     pub writes: Vec<NodeId>,
     /// The segment that its first root could not join, and why.
     pub cut: Option<(usize, Cut)>,
-    size: usize,
+    /// The roots of earlier segments that it computes again, and does not read.
+    pub recomputed: HashSet<NodeId>,
+    /// The sum of the sizes of its expressions.
+    pub size: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,16 +99,29 @@ pub fn segment(graph: &Graph, roots: &Roots, outputs: &[NodeId]) -> Vec<Segment>
         }
     }
     let mut segments = segmenter.segments;
-    let kept: HashSet<_> =
-        segments.iter().flat_map(|segment| &segment.reads).chain(outputs).copied().collect();
-    for segment in &mut segments {
+    recompute_temporaries(graph, roots, outputs, &segmenter.homes, &mut segments);
+    let mut kept: HashSet<_> = outputs.iter().copied().collect();
+    for segment in segments.iter_mut().rev() {
         let members = segment.members.iter().map(|member| member.node);
         segment.writes = match segment.kind {
             Kind::Custom => members.flat_map(|call| graph.outputs_of(call)).collect(),
             _ => members.filter(|node| kept.contains(node)).collect(),
         };
+        kept.extend(segment.reads.iter().filter(|_| !segment.writes.is_empty()));
     }
-    segments
+    without_idle(segments)
+}
+
+/// Leaves out the segments whose results are all computed again elsewhere.
+fn without_idle(segments: Vec<Segment>) -> Vec<Segment> {
+    let mut places = Vec::new();
+    let mut busy = Vec::new();
+    for mut segment in segments {
+        segment.cut = segment.cut.and_then(|(other, cut)| Option::zip(places[other], Some(cut)));
+        places.push((!segment.writes.is_empty()).then_some(busy.len()));
+        busy.extend((!segment.writes.is_empty()).then_some(segment));
+    }
+    busy
 }
 
 impl Segment {
@@ -127,18 +144,45 @@ impl Segment {
 
     /// Whether a leaf that is evaluated for a class is a member, at the position where that has been computed.
     fn is_aligned(&self, graph: &Graph, member: &Member, leaf: &Leaf, class: Class) -> bool {
-        let expected = match (member.class, class) {
+        let own = member.chain.clone().from(&graph.nodes[member.node].shape);
+        match (member.class, class) {
+            // A row has one value, so it does not matter where in the row it is taken from.
             (Class::Row, Class::Element) => {
-                member.chain.clone().then(View::Broadcast, &self.domain)
+                leaf.chain.0.strip_prefix(&own.0[..]).is_some_and(|steps| {
+                    steps.iter().all(|step| match step.view {
+                        View::Broadcast => true,
+                        View::Slice { axis, .. } | View::Pad { axis, .. } => {
+                            self.reduced.contains(&axis)
+                        }
+                        _ => false,
+                    })
+                })
             }
-            (own, _) if own == class => member.chain.clone(),
-            _ => return false,
-        };
-        leaf.chain == expected.from(&graph.nodes[member.node].shape)
+            _ => member.class == class && leaf.chain == own,
+        }
     }
 }
 
 impl Member {
+    pub fn new(
+        graph: &Graph,
+        is_root: &dyn Fn(NodeId) -> bool,
+        node: NodeId,
+        class: Class,
+        chain: Chain,
+    ) -> Member {
+        let root = &graph.nodes[node];
+        let of_operand =
+            |&node: &NodeId| leaves(graph, is_root, Leaf { node, chain: Chain::default() }, false);
+        let leaves = match root.op {
+            Op::Reduce(..) | Op::Matmul | Op::Custom(_) => {
+                root.operands.iter().map(of_operand).collect()
+            }
+            _ => vec![leaves(graph, is_root, Leaf { node, chain: chain.clone() }, true)],
+        };
+        Member { node, class, chain, leaves }
+    }
+
     /// The class that its leaves are evaluated for.
     pub fn class_of_leaves(&self, graph: &Graph) -> Class {
         if matches!(graph.nodes[self.node].op, Op::Reduce(..)) {
@@ -149,12 +193,12 @@ impl Member {
     }
 
     /// The nodes in memory that it reads.
-    fn sources<'a>(&'a self, is_root: &'a [bool]) -> impl Iterator<Item = NodeId> + 'a {
+    pub fn sources<'a>(&'a self, is_root: &'a [bool]) -> impl Iterator<Item = NodeId> + 'a {
         let leaves = self.leaves.iter().flatten().map(|leaf| leaf.node);
         leaves.filter(|&node| is_root[node] && node != self.node).chain(self.indices())
     }
 
-    fn indices(&self) -> impl Iterator<Item = NodeId> {
+    pub fn indices(&self) -> impl Iterator<Item = NodeId> {
         self.leaves.iter().flatten().flat_map(|leaf| &leaf.chain.0).filter_map(|step| step.indices)
     }
 }
@@ -185,7 +229,7 @@ impl Segmenter<'_> {
             Op::Reduce(..) => (Kind::Tiles, &self.graph.nodes[root.operands[0]].shape, Class::Row),
             _ => (Kind::Tiles, &root.shape, Class::Element),
         };
-        let (reduced, members, reads, writes) = Default::default();
+        let (reduced, members, reads, writes, recomputed) = Default::default();
         self.segments.push(Segment {
             kind,
             domain: domain.clone(),
@@ -194,23 +238,14 @@ impl Segmenter<'_> {
             reads,
             writes,
             cut,
+            recomputed,
             size: 0,
         });
         self.add(self.segments.len() - 1, Member { class, ..own });
     }
 
     fn member(&self, node: NodeId, class: Class, chain: Chain) -> Member {
-        let (graph, is_root) = (self.graph, &self.roots.is_root[..]);
-        let root = &graph.nodes[node];
-        let of_operand =
-            |&node: &NodeId| leaves(graph, is_root, Leaf { node, chain: Chain::default() }, false);
-        let leaves = match root.op {
-            Op::Reduce(..) | Op::Matmul | Op::Custom(_) => {
-                root.operands.iter().map(of_operand).collect()
-            }
-            _ => vec![leaves(graph, is_root, Leaf { node, chain: chain.clone() }, true)],
-        };
-        Member { node, class, chain, leaves }
+        Member::new(self.graph, &|node| self.roots.is_root[node], node, class, chain)
     }
 
     fn add(&mut self, index: usize, member: Member) {

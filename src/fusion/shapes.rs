@@ -5,7 +5,7 @@ use std::ops::{Bound, RangeBounds};
 use super::graph::{NodeId, Op, View};
 use super::sizes::{ONE, SizeId};
 use super::symbolic::positions;
-use super::tracer::{Tracer, refuse, symbolic, with};
+use super::tracer::{Pick, Tracer, refuse, symbolic, with};
 use super::{Dims, Symbolic, SymbolicSize, select};
 use crate::{DType, ErrorKind, Result};
 
@@ -257,7 +257,17 @@ impl Symbolic {
         wanted[axis] = indices.size(dim);
         let indices = as_indices(indices).broadcast(wanted).to(DType::I64);
         let flat = positions(&shape).slice(dim, ..1) + indices * stride;
-        self.reshape([count]).take(0, select(indices.ge(0) & indices.lt(shape[axis]), flat, -1))
+        let result = self
+            .reshape([count])
+            .take(0, select(indices.ge(0) & indices.lt(shape[axis]), flat, -1));
+        with(|tracer| {
+            let result = tracer.id(result)?;
+            if tracer.shape(result)[axis] == ONE {
+                tracer.picks.insert(result, Pick { from: self, axis, indices });
+            }
+            Ok(())
+        });
+        result
     }
 
     #[track_caller]

@@ -39,6 +39,10 @@ pub struct Sizes {
     hints: Vec<usize>,
     /// Each size's guard is that it equals this one, which has no parent but itself.
     parents: Vec<SizeId>,
+    /// For a size that stands for several, a difference or a quotient among those.
+    parts: HashMap<SizeId, Definition>,
+    /// Whether a size that is not 1 in the traced call must not be 1 in others.
+    guards_against_ones: bool,
 }
 
 impl Arithmetic {
@@ -60,6 +64,8 @@ impl Sizes {
             known: HashMap::new(),
             hints: Vec::new(),
             parents: Vec::new(),
+            parts: HashMap::new(),
+            guards_against_ones: false,
         };
         sizes.add(Definition::Constant(1), 1);
         sizes
@@ -70,6 +76,9 @@ impl Sizes {
         if id.0 == self.definitions.len() {
             self.definitions.push(definition);
             self.hints.push(hint);
+            if let Definition::Computed(Arithmetic::Sub | Arithmetic::Div, ..) = definition {
+                self.parts.insert(id, definition);
+            }
             self.parents.push(if hint == 1 { ONE } else { id });
         }
         self.find(id)
@@ -93,8 +102,22 @@ impl Sizes {
             (Arithmetic::Mul | Arithmetic::Div, _, Some(1)) => Some(a),
             (Arithmetic::Add | Arithmetic::Sub, _, Some(0)) => Some(a),
             (Arithmetic::Sub, ..) if a == b => self.constant(0),
-            _ => Some(self.add(Definition::Computed(arithmetic, a, b), hint)),
+            _ => (self.undone(arithmetic, a, b).or_else(|| self.undone(arithmetic, b, a)))
+                .or_else(|| Some(self.add(Definition::Computed(arithmetic, a, b), hint))),
         }
+    }
+
+    /// The size that `a` was made from, if this sum or product gives it back. The parts of a tensor that are joined again
+    /// then have its shape, and can share its segment.
+    fn undone(&mut self, arithmetic: Arithmetic, a: SizeId, b: SizeId) -> Option<SizeId> {
+        let &Definition::Computed(inverse, whole, part) = self.parts.get(&a)? else { return None };
+        let part = self.find(part);
+        let is_undone = match (inverse, arithmetic) {
+            (Arithmetic::Sub, Arithmetic::Add) | (Arithmetic::Div, Arithmetic::Mul) => part == b,
+            (Arithmetic::Div, Arithmetic::Add) => a == b && self.as_constant(part) == Some(2),
+            _ => false,
+        };
+        is_undone.then(|| self.find(whole))
     }
 
     pub fn product(&mut self, sizes: &[SizeId]) -> Option<SizeId> {
@@ -108,8 +131,23 @@ impl Sizes {
         let are_equal = self.hint(a) == self.hint(b);
         if are_equal {
             self.parents[pair[1].0] = pair[0];
+            self.merge_parts(pair);
         }
         are_equal
+    }
+
+    /// Also notes that two sizes are equal if their quotients by one divisor are.
+    fn merge_parts(&mut self, [root, other]: [SizeId; 2]) {
+        let Some(&new) = self.parts.get(&other).filter(|_| root != other) else { return };
+        let known = *self.parts.entry(root).or_insert(new);
+        if let [
+            Definition::Computed(Arithmetic::Div, a, by),
+            Definition::Computed(Arithmetic::Div, b, also_by),
+        ] = [known, new]
+            && self.find(by) == self.find(also_by)
+        {
+            self.unify(a, b);
+        }
     }
 
     /// The size that stands for all that are known to equal this one.
@@ -120,6 +158,10 @@ impl Sizes {
             root = self.parents[root.0];
         }
         root
+    }
+
+    pub fn guard_against_ones(&mut self) {
+        self.guards_against_ones = true;
     }
 
     pub fn hint(&self, size: SizeId) -> usize {
@@ -145,9 +187,7 @@ impl Sizes {
                 }
             });
         }
-        let passes =
-            values.iter().zip(&self.parents).all(|(&value, parent)| value == values[parent.0]);
-        passes.then_some(Values(values))
+        self.guarded(values)
     }
 
     /// The same in another algebra, for a call that is known to pass the guards. It still makes their comparisons, which a
@@ -178,8 +218,14 @@ impl Sizes {
                 }
             });
         }
-        let holds =
-            |(size, parent): (usize, &SizeId)| size == parent.0 || values[size] == values[parent.0];
+        self.guarded(values)
+    }
+
+    fn guarded<S: PartialEq>(&self, values: Vec<S>) -> Option<Values<S>> {
+        let holds = |(size, &parent): (usize, &SizeId)| match size == parent.0 {
+            true => !self.guards_against_ones || parent == ONE || values[size] != values[ONE.0],
+            false => values[size] == values[parent.0],
+        };
         self.parents.iter().enumerate().all(holds).then_some(Values(values))
     }
 }

@@ -3,6 +3,7 @@
 //! After an error every operation does nothing, so a body is written without `?`.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::panic::Location;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -19,6 +20,15 @@ pub struct Tracer {
     /// Handles carry it, so that those of another trace are told apart. It is never 0.
     number: u32,
     error: Option<Error>,
+    pub picks: HashMap<NodeId, Pick>,
+}
+
+/// A gather of one element from each line, as of the targets in a loss. Its gradient needs no scatter.
+#[derive(Clone, Copy)]
+pub struct Pick {
+    pub from: Symbolic,
+    pub axis: usize,
+    pub indices: Symbolic,
 }
 
 thread_local! {
@@ -38,7 +48,12 @@ pub fn trace(body: impl FnOnce() -> Vec<Symbolic>) -> Result<(Graph, Vec<NodeId>
 
     static TRACES: AtomicU32 = AtomicU32::new(0);
     let number = TRACES.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1;
-    let _outer = Outer(CURRENT.replace(Some(Tracer { graph: Graph::new(), number, error: None })));
+    let _outer = Outer(CURRENT.replace(Some(Tracer {
+        graph: Graph::new(),
+        number,
+        error: None,
+        picks: HashMap::new(),
+    })));
     let outputs = body();
     let mut tracer = CURRENT.take().expect("a trace ends where it began");
     tracer.error.take().map_or(Ok(()), Err)?;

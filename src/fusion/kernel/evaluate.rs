@@ -53,8 +53,11 @@ impl<'a> Evaluator<'a> {
         if let Some(&tile) = self.known.get(&leaf) {
             return tile;
         }
-        let tile =
-            if plan.is_root[leaf.node] { (self.load)(&leaf) } else { self.compute(leaf.clone()) };
+        let tile = if plan.is_loaded(segment, leaf.node) {
+            (self.load)(&leaf)
+        } else {
+            self.compute(leaf.clone())
+        };
         self.known.insert(leaf, tile);
         tile
     }

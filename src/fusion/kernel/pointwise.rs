@@ -7,7 +7,7 @@ use super::typed::{AnyView, Typed, map};
 use super::{Outputs, Parameters, program};
 use crate::any_tensor::typed;
 use crate::fusion::access::Leaf;
-use crate::fusion::graph::Graph;
+use crate::fusion::graph::{Graph, View as GraphView};
 use crate::fusion::segments::Segment;
 use crate::fusion::sizes::ONE;
 use crate::prelude::*;
@@ -21,7 +21,12 @@ pub fn transposed_axis(graph: &Graph, segment: &Segment) -> Option<[usize; 2]> {
     let other = read.find_map(|leaf| {
         let source = &graph.nodes[leaf.node].shape;
         let is_broadcast = source.iter().filter(|&&size| size != ONE).count() < 2;
-        leaf.chain.innermost_axis(source).filter(|&axis| axis < last && !is_broadcast)
+        // Without that, it is only repeated along the last axis, as the statistics of a row are.
+        let is_permuted =
+            leaf.chain.0.iter().any(|step| matches!(step.view, GraphView::Permute(_)));
+        leaf.chain
+            .innermost_axis(source)
+            .filter(|&axis| axis < last && is_permuted && !is_broadcast)
     });
     Some([other?, last])
 }

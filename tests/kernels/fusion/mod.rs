@@ -2,6 +2,7 @@
 
 mod random;
 mod reference;
+mod traffic;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

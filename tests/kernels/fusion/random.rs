@@ -200,15 +200,18 @@ fn check(device: &Device, seed: u64) -> Result<bool> {
     let count = inputs.len();
 
     let own = program.clone();
-    let backward = Fusion::variadic("backward", move |all| {
-        let outputs = own.trace(&all[..count]).into_iter();
-        fusion::gradients(&Vec::from_iter(outputs.zip(all[count..].iter().copied())), &all[..count])
-    });
+    let fusion = Fusion::variadic("random", move |inputs| own.trace(inputs));
+    let gradients = if seed.is_multiple_of(2) {
+        fusion.vjp_of(&vec![true; count]).call_variadic(&tensors)?
+    } else {
+        let [forward, backward] = fusion.passes(&vec![true; count]);
+        let results = forward.call_variadic(&tensors[..count])?;
+        backward.call_variadic(tensors.iter().chain(&results[expected.len()..]))?
+    };
     let gradient = |tensor: &AnyTensor| {
         Ok(Array { shape: tensor.shape().to_vec(), values: tensor.get::<f64>()?.to_vec()? })
     };
-    let gradients =
-        backward.call_variadic(&tensors)?.iter().map(gradient).collect::<Result<Vec<_>>>()?;
+    let gradients = gradients.iter().map(gradient).collect::<Result<Vec<_>>>()?;
 
     // An output that has the shape of an input may replace it.
     let mut free = Vec::from_iter(&tensors[..count]);
@@ -218,9 +221,7 @@ fn check(device: &Device, seed: u64) -> Result<bool> {
             _ => strided(device, &random_array(expected.shape.clone(), random), random),
         };
     let mut outputs = expected.iter().map(&mut place).collect::<Result<Vec<_>>>()?;
-    let own = program.clone();
-    Fusion::variadic("forward", move |inputs| own.trace(inputs))
-        .fill(&tensors[..count], &mut outputs)?;
+    fusion.fill(&tensors[..count], &mut outputs)?;
     for (output, expected) in outputs.iter().zip(&expected) {
         assert_within(&output.get::<f64>()?.to_vec()?, &expected.values, (1e-9, 1e-9));
     }

@@ -1,0 +1,125 @@
+//! What training saves between its passes, and what segments store or compute again.
+
+use ninetooth::fusion::{self, Custom, Fusion};
+use ninetooth::prelude::*;
+use ninetooth::{AnyTensor, DType, ErrorKind, Result, ops};
+
+use super::{any, group_norm_and_silu, numbers, rms_norm};
+use crate::support::*;
+
+fn moved_bytes(explanation: &str) -> usize {
+    let bytes =
+        |line: &str| line.trim().strip_prefix("moves ")?.split(' ').next()?.parse::<usize>().ok();
+    explanation.lines().filter_map(bytes).sum()
+}
+
+#[test]
+fn the_backward_pass_repeats_no_product_and_gives_only_what_is_trained() {
+    on_each_device(|device| {
+        let layer = Fusion::new("layer", |[x, weight, bias]| [(x.matmul(weight) + bias).tanh()]);
+        let [x, weight, bias, dy] =
+            [&[5, 7][..], &[7, 3], &[3], &[5, 3]].map(|shape| any::<f32>(device, shape, 1));
+        let [x, weight, bias, dy] = [x?, weight?, bias?, dy?];
+        let [forward, backward] = layer.passes(&[true, false, false]);
+        let [y, product] = forward.call([&x, &weight, &bias])?;
+        assert_within(
+            &numbers(&product)?,
+            &multiplied(&numbers(&x)?, &numbers(&weight)?, [5, 3, 7]),
+            (1e-5, 1e-5),
+        );
+        let inputs = [&x, &weight, &bias, &dy, &product];
+        assert_eq!(backward.explain(inputs)?.matches("matmul").count(), 1);
+
+        let slopes: Vec<_> =
+            numbers(&y)?.iter().zip(numbers(&dy)?).map(|(y, dy)| dy * (1.0 - y * y)).collect();
+        let expected =
+            multiplied(&slopes, &values(&weight.get::<f32>()?.transpose(0, 1)?)?, [5, 7, 3]);
+        for [dx] in [
+            backward.call(inputs)?,
+            layer.vjp_of(&[true, false, false]).call([&x, &weight, &bias, &dy])?,
+        ] {
+            assert_within(&numbers(&dx)?, &expected, (1e-4, 1e-5));
+        }
+        assert_refused(
+            backward.call::<1>([&x, &weight, &bias, &dy]),
+            ErrorKind::Argument,
+            &["5 input(s), not 4"],
+        );
+        assert_refused(
+            backward.call::<1>([&x, &weight, &bias, &dy, &x]),
+            ErrorKind::Shape,
+            &["saved", "f32[5, 3]"],
+        );
+        assert_refused(
+            layer.vjp_of(&[true]).call::<1>(inputs),
+            ErrorKind::Argument,
+            &["3 input(s)", "1 flag(s)"],
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn the_two_passes_agree_on_what_is_saved_whichever_shapes_each_has_seen() -> Result<()> {
+    let device = hardware();
+    let square = Custom::new("square", |x, out| {
+        ops::mul::<f64>(x[0].get()?, x[0].get()?, out[0].get_mut()?)
+    })
+    .gradient(|x, y, dy| vec![Some(dy[0] * 2 * y[0] / x[0])]);
+    let fusion =
+        Fusion::new("sum_squared", move |[x]| [square.apply(&[x.sum(0)], &[x.sum(0).like()])[0]]);
+    let [forward, backward] = fusion.passes(&[true]);
+    let tensor = |values: &[f64]| vector(&device, values).map(AnyTensor::from);
+    assert_eq!(forward.call_variadic([&tensor(&[1.0, 2.0])?])?.len(), 2);
+    for (x, expected) in [(&[3.0][..], &[6.0][..]), (&[1.0, 4.0], &[10.0; 2])] {
+        let (x, seed) = (tensor(x)?, tensor(&[1.0])?);
+        let results = forward.call_variadic([&x])?;
+        let [dx] = backward.call([&x, &seed].into_iter().chain(&results[1..]))?;
+        assert_eq!(numbers(&dx)?, expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_group_norms_gradient_stores_no_wide_temporary() -> Result<()> {
+    let device = Device::offline("sm_90a")?;
+    let [x, weight] =
+        [&[8, 16, 32, 32][..], &[16]].map(|shape| AnyTensor::empty(&device, DType::BF16, shape));
+    let (x, weight) = (x?, weight?);
+    let explanation = Fusion::new("norm", group_norm_and_silu).vjp().explain([&x, &weight, &x])?;
+    // Each of two segments reads `x` and its gradient, and one writes the result.
+    assert_eq!(moved_bytes(&explanation) / (8 * 16 * 32 * 32 * 2), 5, "{explanation}");
+    Ok(())
+}
+
+#[test]
+fn a_rows_statistics_follow_its_halves_and_make_no_transpose() {
+    on_each_device(|device| {
+        let swapped = Fusion::new("swapped", |[x, weight]| {
+            let y = rms_norm(x, weight);
+            [fusion::concat(&[y.slice(-1, 4..), y.slice(-1, ..4)], -1)]
+        });
+        let (x, weight) = (any::<f32>(device, &[2, 3, 10], 1)?, any::<f32>(device, &[10], 2)?);
+        let mut expected = values(&ops::alloc::rms_norm::<f32>(x.get()?, weight.get()?, 1e-5)?)?;
+        expected.chunks_mut(10).for_each(|row| row.rotate_left(4));
+        assert_within(&numbers(&swapped.call::<1>([&x, &weight])?[0])?, &expected, (1e-5, 1e-6));
+        assert!(swapped.explain([&x, &weight])?.contains("1 segment(s)"));
+
+        let scaled = Fusion::new("scaled", |[x, scales]| [x * scales]);
+        assert!(scaled.explain([&x, &any::<f32>(device, &[2, 3, 1], 3)?])?.contains("pointwise"));
+        Ok(())
+    });
+}
+
+#[test]
+fn the_gradient_of_one_element_of_each_line_needs_no_scatter() {
+    on_each_device(|device| {
+        let backward = Fusion::new("picked", |[x, at]| [x.gather(0, at)]).vjp();
+        let at = AnyTensor::from(Tensor::from_slice(device, [1, 3], &[1, -1, 0])?);
+        let dy = AnyTensor::from(Tensor::from_slice(device, [1, 3], &[5.0f32, f32::NAN, 7.0])?);
+        let inputs = [&any::<f32>(device, &[2, 3], 1)?, &at, &dy];
+        assert_eq!(numbers(&backward.call::<1>(inputs)?[0])?, [0.0, 0.0, 7.0, 5.0, 0.0, 0.0]);
+        assert!(backward.explain(inputs)?.contains("1 segment(s)"));
+        Ok(())
+    });
+}
