@@ -48,6 +48,28 @@ pub struct Quantised {
     fine_offsets: Option<Tensor<u8>>,
 }
 
+/// A clone is another handle to the same memory.
+impl Clone for Quantised {
+    fn clone(&self) -> Quantised {
+        fn shared<T: Element>(plane: &Tensor<T>) -> Tensor<T> {
+            plane
+                .as_strided(plane.shape(), plane.strides(), 0)
+                .expect("a tensor lies within its memory")
+        }
+
+        Quantised {
+            shape: self.shape.clone(),
+            format: self.format,
+            low: shared(&self.low),
+            high: self.high.as_ref().map(shared),
+            scales: self.scales.as_ref().map(shared),
+            offsets: self.offsets.as_ref().map(shared),
+            fine_scales: self.fine_scales.as_ref().map(shared),
+            fine_offsets: self.fine_offsets.as_ref().map(shared),
+        }
+    }
+}
+
 impl Quantised {
     /// From a tensor of a GGUF file. Each row of `blocks` has the bytes of one row of weights.
     pub fn from_gguf(blocks: &Tensor<u8>, kind: GgufType) -> Result<Quantised> {
