@@ -16,9 +16,11 @@ use crate::launch::launch;
 #[derive(Clone, Debug)]
 pub struct Fused {
     fusion: Arc<Fusion>,
-    /// By whether the forward pass saves, and by the inputs that are trained.
-    passes: Arc<Mutex<HashMap<(bool, Vec<bool>), Passes>>>,
+    passes: Arc<Mutex<HashMap<Training, Passes>>>,
 }
+
+/// Whether the forward pass saves, and whether each input is trained.
+type Training = (bool, Vec<bool>);
 
 /// The forward and the backward pass.
 type Passes = [Arc<Fusion>; 2];

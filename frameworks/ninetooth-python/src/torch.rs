@@ -136,9 +136,11 @@ impl Table {
         let table =
             capsule.pointer_checked(Some(c"dlpack_exchange_api")).ok()?.cast::<DLPackExchangeAPI>();
         // SAFETY: a capsule of that name points to a static table. Its header has the same layout in every version.
-        let table = unsafe {
-            ((*table.as_ptr()).header.version.major == DLPACK_MAJOR_VERSION).then(|| table.as_ref())
-        }?;
+        if unsafe { (*table.as_ptr()).header.version.major } != DLPACK_MAJOR_VERSION {
+            return None;
+        }
+        // SAFETY: it is of this version.
+        let table = unsafe { table.as_ref() };
         Some(Table {
             allocate: table.managed_tensor_allocator?,
             view: table.dltensor_from_py_object_no_sync?,
