@@ -100,6 +100,11 @@ impl Torch {
                 "it requires a gradient, which this call would drop. Detach it, or use an operator of `ninetooth.torch` with no `out`",
             ));
         }
+        if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Err(PyBufferError::new_err(
+                "its negation is pending, which DLPack cannot say: call `resolve_neg`",
+            ));
+        }
         let mut view = DLTensor::default();
         // SAFETY: the object is a tensor of the table's type, and the thread is attached.
         let status = unsafe { (self.table.view)(tensor.as_ptr().cast(), &mut view) };

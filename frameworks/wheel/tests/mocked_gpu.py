@@ -106,6 +106,9 @@ class Vector:
 
 
 class Tensor(Vector):
+    def is_neg(self):
+        return False
+
     def new_empty(self, shape):
         return Tensor(np.full(shape, np.nan))
 

@@ -1,6 +1,7 @@
 """Arguments, errors, threads and processes."""
 
 import os
+import pickle
 import threading
 import time
 from pathlib import Path
@@ -66,6 +67,8 @@ IMAGE = np.ones((1, 1, 4, 4), np.float32)
         (lambda: ops.concat([X, None]), TypeError, "`parts`"),
         (lambda: ops.linear_quantised(X, X), TypeError, "`weight`"),
         (lambda: ops.Quantised.from_gguf(X.view(np.uint8), "Q3"), ValueError, "`kind`"),
+        (lambda: ops.exp(torch.tensor([1j]).conj().imag), ValueError, "`x`.*resolve_neg"),
+        (lambda: ops.bincount(np.ones(2, np.int64), 2.5), ValueError, "`bins` is 2.5"),
         (lambda: ops.exp(torch.ones(2, device="meta")), ValueError, "`x`"),
         (lambda: ops.exp(torch.ones(2).to_sparse(), out=torch.ones(2)), ValueError, "`x`"),
         (
@@ -113,6 +116,13 @@ def test_read_only_broadcast_and_empty_arrays_are_inputs():
     np.testing.assert_array_equal(ops.neg(X[:1][::-1]), -X[:1])
     assert ops.silu_and_mul(X[:0]).shape == (0, 2)
     assert ops.silu_and_mul(torch.ones(0, 4, device=DEVICE)).shape == (0, 2)
+
+
+def test_the_frameworks_own_integers_and_types_are_arguments_and_operators_pickle():
+    assert ops.bincount(np.array([1]), np.int64(3)).tolist() == [0, 1, 0]
+    assert ninetooth.torch.copy(normal(2), torch.float16).dtype == torch.float16
+    for function in (ops.exp, ninetooth.torch.exp):
+        assert pickle.loads(pickle.dumps(function)) is function
 
 
 def test_frameworks_mix_and_any_producer_will_do():

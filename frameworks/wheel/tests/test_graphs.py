@@ -1,11 +1,11 @@
-"""`torch.compile`, streams and CUDA graphs."""
+"""`torch.compile`, autocast, streams and CUDA graphs."""
 
 import ninetooth.torch as ours
 import pytest
 import torch
 import torch.nn.functional as F
 from cases import integers, normal, quantised, rotated
-from conftest import needs_gpu
+from conftest import DEVICE, needs_gpu
 from ninetooth import ops
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -101,3 +101,20 @@ def test_a_graph_replays_with_temporaries_from_its_own_pool(is_warm):
 def test_tensors_of_two_devices_do_not_mix():
     with pytest.raises(ValueError, match="`b`.*on the CPU, and an earlier tensor on GPU 0"):
         ops.add(torch.ones(2, device="cuda"), torch.ones(2))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_autocast_narrows_products_and_widens_norms(is_compiled):
+    def step(x, weight, norm):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            h = ours.linear(x, weight)
+            return h, ours.rms_norm(h, norm)
+
+    inputs = [x.requires_grad_() for x in (normal(3, 8), normal(5, 8), normal(5))]
+    h, y = (torch.compile(step, fullgraph=True, backend="aot_eager") if is_compiled else step)(
+        *inputs
+    )
+    assert (h.dtype, y.dtype) == (torch.bfloat16, torch.float32)
+    expected = F.rms_norm(F.linear(*inputs[:2]), [5], inputs[2])
+    results = ((own, torch.autograd.grad(own.sum(), inputs)) for own in (y, expected))
+    torch.testing.assert_close(*results, rtol=0.05, atol=0.05)

@@ -96,7 +96,7 @@ def operators(model):
 
 
 def test_only_that_model_and_its_copies_change():
-    model, layers = patch(tiny()), {"rms_norm", "rotate", "swiglu"}
+    model, layers = patch(tiny()), {"rms_norm", "rotate", "swiglu_forward"}
     assert operators(model) == operators(copy.deepcopy(model)) == layers | {"linear_cross_entropy"}
     assert operators(patch(model, fused_loss=False)) == layers | {"cross_entropy"}
     assert operators(tiny()) == set()

@@ -7,9 +7,9 @@ shapes is written once. Sizes may therefore be symbols, which have arithmetic bu
 import math
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
-from typing import Annotated, Any, Protocol, TypeAlias, TypeVar
+from typing import Annotated, Any, Protocol, SupportsIndex, TypeAlias, TypeVar
 
 from ._native import empty
 
@@ -138,6 +138,16 @@ def _ensure_possible(shape: Shape) -> None:
     sizes = [operator.index(size) for size in shape]
     if min(sizes, default=0) < 0 or math.prod(size or 1 for size in sizes) > MOST_ELEMENTS:
         raise ValueError(f"it would be {sizes}")
+
+
+def ensure_count(function: str, name: str, value: object) -> None:
+    """Checks an argument that only decides the shape of an output, and so reaches no kernel."""
+    if (
+        not isinstance(value, SupportsIndex)
+        or isinstance(value, Sized)
+        or operator.index(value) < 0
+    ):
+        raise ValueError(f"{function}: `{name}` is {value!r}, and must be a count")
 
 
 def named(function: F, name: str, about: str) -> F:

@@ -3,7 +3,7 @@
 The scale is `1 / sqrt(dim)` by default. With `causal`, the last query is at the last key.
 """
 
-from .._launch import Array, T, Target, fill, launch, with_last
+from .._launch import Array, T, Target, ensure_count, fill, launch, with_last
 from .._native import kernels
 
 
@@ -99,8 +99,7 @@ def mla_decode(
     out: T | None = None,
 ) -> T:
     """Multi-head latent attention, whose values are the first `latent` elements of the keys."""
-    if not isinstance(latent, int) or latent < 0:
-        raise ValueError(f"mla_decode: `latent` is {latent!r}, and must be a count")
+    ensure_count("mla_decode", "latent", latent)
     return fill(
         kernels.mla_decode, (q, cache, table, lengths, scale), out, q, lambda: with_last(q, latent)
     )

@@ -4,7 +4,7 @@ import itertools
 import weakref
 from typing import Any
 
-from .._launch import Array, Layout, Shape, T, Target, fill, fill_pair, with_last
+from .._launch import Array, Layout, Shape, T, Target, ensure_count, fill, fill_pair, with_last
 from .._native import empty, kernels
 
 BLOCK = 128
@@ -72,8 +72,7 @@ def route(
     out: tuple[T, T] | None = None,
 ) -> tuple[T, T]:
     """Each token's `top` experts and their weights. `bias` changes only the choice."""
-    if not isinstance(top, int) or top < 0:
-        raise ValueError(f"route: `top` is {top!r}, and must be a count")
+    ensure_count("route", "top", top)
     return fill_pair(
         kernels.route,
         (logits, bias, sigmoid, renormalise),

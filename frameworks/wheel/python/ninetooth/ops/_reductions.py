@@ -2,7 +2,18 @@
 
 from typing import Protocol
 
-from .._launch import Array, Shape, T, Target, fill, fill_pair, launch, named, with_size
+from .._launch import (
+    Array,
+    Shape,
+    T,
+    Target,
+    ensure_count,
+    fill,
+    fill_pair,
+    launch,
+    named,
+    with_size,
+)
 from .._native import kernels
 
 
@@ -90,7 +101,6 @@ def index_add(source: Array, indices: Array, dim: int, target: Target) -> None:
 
 def bincount(ids: T, bins: int, weights: Array | None = None, *, out: T | None = None) -> T:
     """The count of each id below `bins`, or the sum of its weights."""
-    if not isinstance(bins, int) or bins < 0:
-        raise ValueError(f"bincount: `bins` is {bins!r}, and must be a count")
+    ensure_count("bincount", "bins", bins)
     dtype = getattr(weights, "dtype", "int64")
     return fill(kernels.bincount, (ids, weights), out, ids, lambda: (bins,), dtype)

@@ -9,7 +9,7 @@ from torch import Tensor as _Tensor
 from .. import ops as _ops
 from .._launch import F as _F
 from .._native import fusions as _fusions
-from . import _eager, _library, _rules
+from . import _autocast, _eager, _library, _rules
 from ._extensions import register as register
 from ._losses import linear_cross_entropy_sum as linear_cross_entropy_sum
 
@@ -157,6 +157,7 @@ linear_cross_entropy = _operator(_ops.linear_cross_entropy)
 _attention = _operator(_ops.attention)
 _jagged_attention = _operator(_ops.jagged_attention)
 _swiglu = register(_fusions.swiglu, "ninetooth")
+_autocast.register()
 
 
 def swiglu(gate: _Tensor, up: _Tensor) -> _Tensor:

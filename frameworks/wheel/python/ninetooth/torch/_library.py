@@ -63,7 +63,7 @@ TYPES: dict[object, str] = {
 
 
 @functools.cache
-def _library(namespace: str) -> torch.library.Library:
+def library_of(namespace: str) -> torch.library.Library:
     """It is kept, since its operators go when it does."""
     return torch.library.Library(namespace, "FRAGMENT")
 
@@ -82,7 +82,7 @@ def define(
     rule: Rule | None = None,
 ) -> Callable[..., Any]:
     """An operator that writes none of its inputs has `rule`, or else refuses its gradient."""
-    library, qualified = _library(namespace), f"{namespace}::{name}"
+    library, qualified = library_of(namespace), f"{namespace}::{name}"
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(qualified, fake, lib=library)
@@ -95,7 +95,7 @@ def define_composite(
     namespace: str, name: str, schema: str, function: Callable[..., object]
 ) -> Callable[..., Any]:
     """An operator that only calls others, and so has their fake kernels and gradients."""
-    library = _library(namespace)
+    library = library_of(namespace)
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, function, "CompositeImplicitAutograd")
     return _found(namespace, name)
@@ -169,6 +169,7 @@ def operator(function: F, rule: Rule | None = None) -> F:
             objects[place] = Quantised._by_handle.get(cast(int, objects[place]))
         return function(*objects, **named)
 
+    has_objects = bool(handles) or "dtype" in types
     real = with_objects if handles else function
 
     def fake(*arguments: object) -> object:
@@ -188,15 +189,16 @@ def operator(function: F, rule: Rule | None = None) -> F:
 
     @functools.wraps(function)
     def call(*arguments: object, **named: object) -> object:
-        if handles:
-            arguments = tuple(_handle(argument) for argument in arguments)
-            named = {key: _handle(argument) for key, argument in named.items()}
+        if has_objects:
+            arguments = tuple(_for_schema(argument) for argument in arguments)
+            named = {key: _for_schema(argument) for key, argument in named.items()}
         out = named.pop("out", None) if filling else None
         if filling is None or out is None:
             return allocating(*arguments, **named)
         filling(*arguments, **named, out=out)
         return out
 
+    call.__module__ = "ninetooth.torch"
     return cast(F, call)
 
 
@@ -204,5 +206,7 @@ def does_nothing(*arguments: object, **named: object) -> None:
     """The fake kernel of an operator that only writes to its arguments."""
 
 
-def _handle(argument: object) -> object:
+def _for_schema(argument: object) -> object:
+    if isinstance(argument, torch.dtype):
+        return str(argument).removeprefix("torch.")
     return argument._handle if isinstance(argument, Quantised) else argument
