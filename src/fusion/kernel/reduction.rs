@@ -1,8 +1,11 @@
 //! The schedule for reductions and normalisations. The domain becomes a matrix, whose rows are what is reduced.
 //!
 //! Each reduction is a loop over the tiles of a program's rows, and one more loop writes the element-wise results. Where
-//! one tile covers a row, the compiler makes a single pass of them. A sum over the rows leaves a partial sum for each
-//! program, and a second `apply` adds those up.
+//! one tile covers a row, the compiler makes a single pass of them.
+//!
+//! A sum over the rows leaves a partial sum for each program, and a second `apply` adds those up. With a program for each block
+//! of rows, those would be nearly as many bytes as the rows themselves. So each program then takes a run of blocks, and adds to
+//! one row of partial sums, which stays in the L2 cache.
 
 use std::collections::HashMap;
 
@@ -30,36 +33,59 @@ pub fn schedule(parameters: &Parameters<'_>) {
         members.flat_map(|member| &member.leaves[0])
     };
     let extent = as_matrix(parameters.extent(&segment.domain), segment);
-    let body = Body {
+    let rows_of_extent = rows(extent);
+    let of_elements = parameters
+        .arranged(leaves(Class::Element), |view| map!(view, |view| rows(as_matrix(view, segment))));
+    let of_rows = parameters.arranged(leaves(Class::Row), |view| map!(view, |view| each_row(view)));
+    let body = |block: Sym| Body {
         parameters,
-        of_elements: parameters.arranged(leaves(Class::Element), |view| {
-            map!(view, |view| rows(as_matrix(view, segment)))
-        }),
-        of_rows: parameters.arranged(leaves(Class::Row), |view| map!(view, |view| each_row(view))),
-        extent: rows(extent),
+        of_elements: &of_elements,
+        of_rows: &of_rows,
+        extent: rows_of_extent,
+        block,
     };
-    let mut outputs = parameters.outputs(|member, view| match member.class {
-        Class::Element => Some(map!(view, |view| rows(as_matrix(view, segment)))),
-        Class::Row => Some(map!(view, |view| each_row(view))),
-        Class::Column => None,
+    let is_partial = |member: &Member| {
+        member.class == Class::Column && member.class_of_leaves(graph) == Class::Element
+    };
+    let blocks = extent.size(0).div_ceil(row_count());
+    let run = (segment.members.iter().any(is_partial))
+        .then(|| blocks.div_ceil(block_size_in("parts", 128..=1024)).max(1));
+    let mut outputs = parameters.outputs(|member, view| {
+        let by_block = match member.class {
+            Class::Element => map!(view, |view| rows(as_matrix(view, segment))),
+            Class::Row => map!(view, |view| each_row(view)),
+            Class::Column => return None,
+        };
+        Some(run.map_or(by_block, |run| map!(by_block, |view| view.tile(run))))
     });
+    let Some(run) = run else {
+        return apply(outputs, |outputs: Outputs| body(program_id(0)).run(&outputs));
+    };
     let mut partial_sums = Vec::new();
-    for (output, member) in outputs.iter_mut().zip(&segment.members) {
-        if member.class == Class::Column && member.class_of_leaves(graph) == Class::Element {
-            *output = Some(typed!(Wide, graph.nodes[member.node].dtype, T => {
-                let partial = scratch::<T>((extent.size(0).div_ceil(row_count()), extent.size(1)));
-                partial_sums.push((member.node, Typed::new::<T>(partial)));
-                let (width, step) = column_count(extent.size(1));
-                let tiles = partial.windows(Windows::new((1, width)).steps((1, step)));
-                Typed::new::<T>(along(tiles, 1).squeeze(1))
-            }));
-        }
+    for (output, member) in
+        outputs.iter_mut().zip(&segment.members).filter(|(_, member)| is_partial(member))
+    {
+        *output = Some(typed!(Wide, graph.nodes[member.node].dtype, T => {
+            let partial = scratch::<T>((blocks.div_ceil(run), extent.size(1)));
+            partial_sums.push((member.node, Typed::new::<T>(partial)));
+            let (width, step) = column_count(extent.size(1));
+            let tiles = partial.windows(Windows::new((1, width)).steps((1, step)));
+            Typed::new::<T>(along(tiles, 1).squeeze(1))
+        }));
     }
-    apply(outputs, |outputs: Outputs| body.run(&outputs));
-    if !partial_sums.is_empty() {
-        let of_columns = parameters.arranged(leaves(Class::Column), by_columns);
-        finish_columns(parameters, &of_columns, &partial_sums);
-    }
+    apply(outputs, |outputs: Outputs| {
+        let first = program_id(0) * run;
+        body(first).clear_partial_sums(&outputs);
+        for_each(range(0, run.min(blocks - first)), (), |step, ()| {
+            let mut own = outputs;
+            for (output, member) in own.iter_mut().zip(&segment.members) {
+                *output = output.map(|out| if is_partial(member) { out } else { out.at(&[step]) });
+            }
+            body(first + step).run(&own);
+        });
+    });
+    let of_columns = parameters.arranged(leaves(Class::Column), by_columns);
+    finish_columns(parameters, &of_columns, &partial_sums);
 }
 
 fn as_matrix<T: Element, A>(view: View<T, A>, segment: &Segment) -> View<T, A> {
@@ -69,17 +95,28 @@ fn as_matrix<T: Element, A>(view: View<T, A>, segment: &Segment) -> View<T, A> {
     view.permute([kept, segment.reduced.clone()].concat()).flatten(count..).flatten(..count)
 }
 
+/// The work on one block of rows.
 struct Body<'a> {
     parameters: &'a Parameters<'a>,
-    of_elements: Leaves,
-    of_rows: Leaves,
+    of_elements: &'a Leaves,
+    of_rows: &'a Leaves,
     extent: View<bool>,
+    block: Sym,
 }
 
 /// The members of the class `Row` so far.
 type Known = HashMap<NodeId, AnyTile>;
 
 impl Body<'_> {
+    fn clear_partial_sums(&self, outputs: &Outputs) {
+        let written = self.parameters.written(outputs);
+        for (_, partial) in written.filter(|(member, _)| member.class == Class::Column) {
+            typed!(Wide, partial.dtype(), T => {
+                for_each(range(0, self.tiles()), (), |i, ()| partial.get::<T>().at(i).store(zeros::<T>(())));
+            });
+        }
+    }
+
     fn run(&self, outputs: &Outputs) {
         let parameters = self.parameters;
         let mut known = Known::new();
@@ -90,7 +127,7 @@ impl Body<'_> {
                 typed!(Wide, node.dtype, T => Typed::new::<T>(self.reduce(reduction, member, &known, outputs)))
             } else {
                 let load = |leaf: &Leaf| {
-                    parameters.load(leaf, &self.of_rows, |view| view.at(&[program_id(0)]), outputs)
+                    parameters.load(leaf, self.of_rows, |view| view.at(&[self.block]), outputs)
                 };
                 Evaluator::new(parameters, &load, &known).member(member)
             };
@@ -103,11 +140,13 @@ impl Body<'_> {
             return;
         }
         for_each(range(0, self.tiles()), (), |i, ()| {
-            let tile = |&(member, _): &(&Member, _)| {
+            let tile = |&(member, out): &(&Member, AnyView<Write>)| {
                 self.at_tile(i, &known, outputs, |evaluator| match member.class {
                     Class::Column => {
                         let terms = evaluator.operand(member, 0).keep(self.exists(i)).or(0.0);
-                        typed!(Wide, terms.dtype(), T => Typed::new::<T>(terms.get::<T>().sum(0)))
+                        typed!(Wide, terms.dtype(), T => {
+                            Typed::new::<T>(out.get::<T>().at(i).load() + terms.get::<T>().sum(0))
+                        })
                     }
                     _ => evaluator.member(member),
                 })
@@ -161,22 +200,17 @@ impl Body<'_> {
             outputs[place].filter(|_| is_read).map(|out| out.at(&[i]))
         });
         let load = |leaf: &Leaf| {
-            parameters.load(
-                leaf,
-                &self.of_elements,
-                |view| view.at(&[program_id(0)]).at(&[i]),
-                &own,
-            )
+            parameters.load(leaf, self.of_elements, |view| view.at(&[self.block]).at(&[i]), &own)
         };
         evaluate(&mut Evaluator::new(parameters, &load, known))
     }
 
     fn tiles(&self) -> Sym {
-        self.extent.at(program_id(0)).size(0)
+        self.extent.at(self.block).size(0)
     }
 
     fn exists(&self, i: Sym) -> Tile<bool> {
-        self.extent.at(program_id(0)).at(i).load().exists()
+        self.extent.at(self.block).at(i).load().exists()
     }
 }
 

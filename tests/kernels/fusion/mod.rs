@@ -96,7 +96,7 @@ fn the_usual_layers_give_what_the_operators_give() {
 fn rows_of_any_length_and_sums_over_both_axes() {
     on_each_device(|device| {
         let fusion = Fusion::new("both", |[x]| [x - x.amax(-1), x.sum(0), x.sum(-1).squeeze(-1)]);
-        for shape @ [m, n] in [[2, 40_001], [301, 7]] {
+        for shape @ [m, n] in [[2, 40_001], [301, 7], [140_001, 2]] {
             let x = digits::<f32>(device, &shape, 1)?;
             let (rows, columns) = (lines(&x, Some(1))?, lines(&x, Some(0))?);
             let [shifted, down, across] = fusion.call([&x.into()])?;

@@ -4,7 +4,7 @@ use ninetooth::fusion::{self, Custom, Fusion};
 use ninetooth::prelude::*;
 use ninetooth::{AnyTensor, DType, ErrorKind, Result, ops};
 
-use super::{any, group_norm_and_silu, numbers, rms_norm};
+use super::{any, group_norm_and_silu, layer_norm, numbers, rms_norm};
 use crate::support::*;
 
 fn moved_bytes(explanation: &str) -> usize {
@@ -89,6 +89,19 @@ fn a_group_norms_gradient_stores_no_wide_temporary() -> Result<()> {
     let explanation = Fusion::new("norm", group_norm_and_silu).vjp().explain([&x, &weight, &x])?;
     // Each of two segments reads `x` and its gradient, and one writes the result.
     assert_eq!(moved_bytes(&explanation) / (8 * 16 * 32 * 32 * 2), 5, "{explanation}");
+    Ok(())
+}
+
+#[test]
+fn a_norms_gradient_has_few_partial_sums() -> Result<()> {
+    let device = Device::offline("sm_90a")?;
+    let [x, weight] =
+        [&[8192, 4096][..], &[4096]].map(|shape| AnyTensor::empty(&device, DType::BF16, shape));
+    let (x, weight, backward) = (x?, weight?, Fusion::new("norm", layer_norm).vjp());
+    let report = device.explain(|| backward.call::<3>([&x, &weight, &weight, &x]).map(drop))?;
+    let programs =
+        report.split("a grid of ").nth(1).and_then(|rest| rest.split(',').next()?.parse().ok());
+    assert!(programs.is_some_and(|programs: usize| (128..=1024).contains(&programs)), "{report}");
     Ok(())
 }
 
