@@ -236,3 +236,34 @@ fn adamw_follows_its_definition() {
         Ok(())
     });
 }
+
+/// All its tiles are ragged in both directions. Its inputs are column-major, so that the addresses of `k` and `v` are
+/// sums with common factors, one form of which ptxas miscompiles.
+#[test]
+fn tiny_causal_attention_has_gradients() {
+    on_each_device(|device| {
+        let shapes =
+            [[2, 5, HEADS, 8], [2, 7, KEY_HEADS, 8], [2, 7, KEY_HEADS, 6], [2, 5, HEADS, 6]];
+        let by_row = shapes.map(|shape| normal::<f32>(device, &shape, shape[1] as u64).unwrap());
+        let by_head = |x: &Tensor<f32>| ops::alloc::copy(&x.transpose(1, 2).unwrap()).unwrap();
+        let [q, k, v, d_out] = &by_row.each_ref().map(by_head);
+        let reversed = |x: &Tensor<f32>| x.permute([3, 2, 1, 0]).unwrap();
+        let [q, k, v] = &[q, k, v].map(|x| reversed(&ops::alloc::copy(&reversed(x)).unwrap()));
+        let [out, dq, dk, dv] =
+            &mut [d_out, q, k, v].map(|x| filled(device, x.shape(), 77.0).unwrap());
+        let lse = &mut Tensor::empty(device, [2, HEADS, 5])?;
+        let settings = Attention::default().causal(true);
+        ops::attention_with_lse(q, k, v, settings, out, lse)?;
+        ops::attention_backward(
+            &AttentionPass { q, k, v, settings, out, lse },
+            d_out,
+            [dq, dk, dv],
+        )?;
+        let inputs = by_row.each_ref().map(|x| values(x).unwrap());
+        let expected = attention_by_hand(&inputs, &[[0..5, 0..7], [5..10, 7..14]], [8, 6], true);
+        for (got, place) in [(out, 0), (dq, 2), (dk, 3), (dv, 4)] {
+            assert_near(&got.transpose(1, 2)?, &expected[place], 2e-5);
+        }
+        Ok(())
+    });
+}

@@ -178,14 +178,7 @@ impl TileEmitter<'_> {
                     let parts = parts.map(|part| self.index_as(&part, ty));
                     return self.emitter.compute(Opcode::Add, ty, &parts);
                 }
-                terms.into_iter().fold(ZERO, |sum, term| {
-                    let product = self.product(&term.factors, ty);
-                    self.emitter.compute(
-                        Opcode::MulAdd,
-                        ty,
-                        &[product, ty.immediate(term.coefficient), sum],
-                    )
-                })
+                terms.into_iter().fold(ZERO, |sum, term| self.add_term(sum, term, ty))
             }
             (None, offset) => {
                 let rest = self.index_as(&(expr - offset), ty);
@@ -215,20 +208,25 @@ impl TileEmitter<'_> {
         by_loop.or_else(|| (ty == WIDE).then(|| split(&is_small)).flatten())
     }
 
-    fn product(&mut self, factors: &[Atom], ty: Type) -> Operand {
-        let (host, device): (Vec<_>, Vec<_>) = factors.iter().partition(|atom| atom.is_host());
-        let known = match host.is_empty() {
-            true => Immediate(1),
-            false => {
-                let source = ParameterSource::Index(host.into_iter().cloned().product());
-                self.emitter.parameter(source, ty.class())
-            }
-        };
-        device.into_iter().fold(known, |product, atom| {
+    /// The coefficient multiplies one factor, and never a product. Given `x * stride * 4` in several sums, ptxas 12.9 and
+    /// 13.0 can both take a common factor out of one sum and share `x * 4` with the others, and so count that factor twice.
+    fn add_term(&mut self, sum: Operand, term: &Term, ty: Type) -> Operand {
+        let (host, device): (Vec<_>, Vec<_>) = term.factors.iter().partition(|atom| atom.is_host());
+        let mut factors = Vec::new();
+        for atom in device {
             let (factor, own) = self.atom(atom);
-            let factor = self.resized(factor, own, ty);
-            self.emitter.compute(Opcode::Mul, ty, &[product, factor])
-        })
+            factors.push(self.resized(factor, own, ty));
+        }
+        if !host.is_empty() {
+            let source = ParameterSource::Index(host.into_iter().cloned().product());
+            factors.push(self.emitter.parameter(source, ty.class()));
+        }
+        factors.insert(1, ty.immediate(term.coefficient));
+        let last = factors.remove(factors.len() - 1);
+        let product = factors
+            .into_iter()
+            .fold(Immediate(1), |a, b| self.emitter.compute(Opcode::Mul, ty, &[a, b]));
+        self.emitter.compute(Opcode::MulAdd, ty, &[product, last, sum])
     }
 
     /// Its value, and the type that it has.
