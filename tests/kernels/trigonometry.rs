@@ -1,4 +1,5 @@
-//! The error bounds and special values of the trigonometric and hyperbolic functions, against `libm`.
+//! The error bounds and special values of the trigonometric and hyperbolic functions and of the logarithms that they
+//! use, against `libm`.
 
 use ninetooth::ops::alloc;
 use ninetooth::prelude::*;
@@ -49,7 +50,9 @@ fn assert_accurate<T: Float>(name: &str, got: &Tensor<T>, exact: Vec<f64>, bound
 
 fn check<T: Float>(device: &Device) -> Result<()> {
     type Case<T> = (&'static str, fn(&Tensor<T>) -> Result<Tensor<T>>, fn(f64) -> f64, f64);
-    let cases: [Case<T>; 11] = [
+    let cases: [Case<T>; 13] = [
+        ("log", alloc::log, libm::log, 3.0),
+        ("log1p", alloc::log1p, libm::log1p, 3.0),
         ("sin", alloc::sin, libm::sin, 3.0),
         ("cos", alloc::cos, libm::cos, 3.0),
         ("tan", alloc::tan, libm::tan, 6.0),

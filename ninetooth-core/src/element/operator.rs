@@ -42,6 +42,8 @@ pub enum Operator {
     Sqrt,
     /// `1 / x` to 1 ulp, flushing subnormal numbers. Only expansions of other functions use it.
     RoughRecip,
+    /// `log2(x)` to 2 ulps, or from 1/2 to 2 to within 2^-22. It takes subnormal numbers as 0. Only a GPU has it.
+    RoughLog2,
     Rsqrt,
     Exp,
     Exp2,
@@ -57,6 +59,10 @@ pub enum Operator {
     Expm1,
     Log1p,
     Tan,
+    Asin,
+    Acos,
+    Sinh,
+    Asinh,
     /// The angle of the point `(second, first)`.
     Atan2,
     /// The high half of the product of two `u32`s, and all of it. Passes make the first for the CPU, and the second
@@ -108,6 +114,7 @@ impl Operator {
         !matches!(
             self,
             RoughRecip
+                | RoughLog2
                 | Rsqrt
                 | Exp
                 | Exp2
@@ -123,6 +130,10 @@ impl Operator {
                 | Expm1
                 | Log1p
                 | Tan
+                | Asin
+                | Acos
+                | Sinh
+                | Asinh
                 | Atan2
         )
     }
@@ -160,6 +171,7 @@ impl fmt::Display for Operator {
             Round => "round",
             Sqrt => "sqrt",
             RoughRecip => "roughrecip",
+            RoughLog2 => "roughlog2",
             Rsqrt => "rsqrt",
             Exp => "exp",
             Exp2 => "exp2",
@@ -175,6 +187,10 @@ impl fmt::Display for Operator {
             Expm1 => "expm1",
             Log1p => "log1p",
             Tan => "tan",
+            Asin => "asin",
+            Acos => "acos",
+            Sinh => "sinh",
+            Asinh => "asinh",
             Atan2 => "atan2",
             MulHigh => "mulhigh",
             MulWide => "mulwide",

@@ -1,4 +1,4 @@
-//! The trigonometric and hyperbolic functions. Most are written in terms of others, so that no back end needs to
+//! The trigonometric and hyperbolic functions. Some are written in terms of others, so that no back end needs to
 //! know them. Each is computed in `T::Acc`, and rounded once.
 
 use std::f64::consts::LN_2;
@@ -7,7 +7,7 @@ use super::maths::choose;
 use super::{Operand, Tile};
 use crate::element::{DType, Float, Operator};
 
-/// Past this, `x^2 + 1` and `x^2 - 1` round to `x^2` even in `f64`.
+/// Past this, `x^2 - 1` rounds to `x^2` even in `f64`.
 const LARGE: f64 = 1e9;
 
 impl<T: Float> Tile<T> {
@@ -20,15 +20,13 @@ impl<T: Float> Tile<T> {
     /// The arcsine, which is NaN outside `-1..=1`.
     #[track_caller]
     pub fn asin(self) -> Self {
-        let x = self.to::<T::Acc>();
-        angle(x, other_leg(x)).to()
+        Tile::map(Operator::Asin, &[self.handle])
     }
 
     /// The arccosine, which is NaN outside `-1..=1`.
     #[track_caller]
     pub fn acos(self) -> Self {
-        let x = self.to::<T::Acc>();
-        angle(other_leg(x), x).to()
+        Tile::map(Operator::Acos, &[self.handle])
     }
 
     /// The arctangent.
@@ -40,25 +38,19 @@ impl<T: Float> Tile<T> {
     /// The angle of the point `(x, self)`, from `-pi` to `pi`. Zeros and infinities follow C's `atan2`.
     #[track_caller]
     pub fn atan2(self, x: impl Operand<T>) -> Self {
-        angle(self.to::<T::Acc>(), x.tile().to()).to()
+        Tile::map(Operator::Atan2, &[self.handle, x.tile().handle])
     }
 
     /// The hyperbolic sine.
     #[track_caller]
     pub fn sinh(self) -> Self {
-        // `2 sinh(x / 2) cosh(x / 2)`, because `e^x` overflows before the result does.
-        let x = self.to::<T::Acc>();
-        let excess = (x.abs() * 0.5).expm1();
-        let growth = excess + 1.0;
-        let decay = growth.recip();
-        let difference = choose(decay.eq(0.0), excess, excess.fma(decay, excess));
-        with_sign_of(x, difference * 0.5 * (growth + decay)).to()
+        Tile::map(Operator::Sinh, &[self.handle])
     }
 
     /// The hyperbolic cosine.
     #[track_caller]
     pub fn cosh(self) -> Self {
-        // `1 + 2 sinh(x / 2)^2`, for the same reason.
+        // `1 + 2 sinh(x / 2)^2`, because `e^x` overflows before the result does.
         let growth = (self.to::<T::Acc>().abs() * 0.5).exp();
         let difference = growth - growth.recip();
         (difference * 0.5).fma(difference, 1.0).to()
@@ -67,10 +59,7 @@ impl<T: Float> Tile<T> {
     /// The inverse hyperbolic sine.
     #[track_caller]
     pub fn asinh(self) -> Self {
-        let x = self.to::<T::Acc>();
-        let square = x * x;
-        let excess = x.abs() + square / ((square + 1.0).sqrt() + 1.0);
-        with_sign_of(x, log1p_or_log_of_double(excess, x.abs())).to()
+        Tile::map(Operator::Asinh, &[self.handle])
     }
 
     /// The inverse hyperbolic cosine, which is NaN below 1.
@@ -78,7 +67,10 @@ impl<T: Float> Tile<T> {
     pub fn acosh(self) -> Self {
         let x = self.to::<T::Acc>();
         let excess = (x - 1.0).sqrt().fma((x + 1.0).sqrt(), x - 1.0);
-        log1p_or_log_of_double(excess, x).to()
+        // `1 + excess` tends to `2 x`, but may have overflowed on the way.
+        let is_large = x.gt(LARGE);
+        let logarithm = choose(is_large, x - 1.0, excess).log1p();
+        choose(is_large, logarithm + LN_2, logarithm).to()
     }
 
     /// The inverse hyperbolic tangent, which is NaN outside `-1..=1`.
@@ -87,33 +79,8 @@ impl<T: Float> Tile<T> {
         let x = self.to::<T::Acc>();
         let size = x.abs();
         let value = (size * 2.0 / (1.0 - size)).log1p() * 0.5;
-        with_sign_of(x, value).to()
+        choose(has_sign_bit(x), -value, value).to()
     }
-}
-
-#[track_caller]
-fn angle<T: Float>(y: Tile<T>, x: Tile<T>) -> Tile<T> {
-    Tile::map(Operator::Atan2, &[y.handle, x.handle])
-}
-
-/// `sqrt(1 - x^2)`.
-#[track_caller]
-fn other_leg<T: Float>(x: Tile<T>) -> Tile<T> {
-    (-x).fma(x, 1.0).sqrt()
-}
-
-/// `log(1 + excess)`, where `1 + excess` tends to `2 x` but may have overflowed on the way.
-#[track_caller]
-fn log1p_or_log_of_double<T: Float>(excess: Tile<T>, x: Tile<T>) -> Tile<T> {
-    let is_large = x.gt(LARGE);
-    let logarithm = choose(is_large, x - 1.0, excess).log1p();
-    choose(is_large, logarithm + LN_2, logarithm)
-}
-
-/// Negates `magnitude` where `x` is negative or -0.
-#[track_caller]
-fn with_sign_of<T: Float>(x: Tile<T>, magnitude: Tile<T>) -> Tile<T> {
-    choose(has_sign_bit(x), -magnitude, magnitude)
 }
 
 #[track_caller]

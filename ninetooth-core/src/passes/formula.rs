@@ -63,6 +63,10 @@ impl Formula<'_, '_> {
         Formula { value: self.builder.borrow_mut().constant(dtype, bits, &[]), ..self }
     }
 
+    pub fn is(self, constant: f64) -> bool {
+        self.builder.borrow().as_constant(self.value) == Some(self.dtype().encode(constant))
+    }
+
     /// A constant of this formula's type.
     pub fn like(self, constant: impl Term<Self>) -> Self {
         constant.to_formula(self)

@@ -116,6 +116,7 @@ fn plain(parts: &[&str], words: &mut Vec<&str>) -> Option<Opcode> {
         ["red", "shared", "add", _] => SharedAdd,
         ["red", _, "add", ..] => ReduceAdd,
         ["prmt", _] => Permute,
+        ["lop3", _] => words.pop().filter(|&table| table == "0xea").map(|_| AndOr)?,
         ["atom", _, "add", ..] => Atomic(AtomicKind::Add),
         ["atom", _, "min", ..] => Atomic(AtomicKind::Min),
         ["atom", _, "max", ..] => Atomic(AtomicKind::Max),
@@ -150,10 +151,11 @@ fn plain(parts: &[&str], words: &mut Vec<&str>) -> Option<Opcode> {
         ["max", "NaN", _] => MaxNan,
         _ => {
             let names = "add sub mul mad fma div rem min max neg abs and or xor not shl shr \
-                         selp sqrt rsqrt rcp ex2";
+                         selp sqrt rsqrt rcp ex2 lg2";
             let opcodes = [Add, Sub, Mul, MulAdd, MulAdd, Div, Rem, Min, Max, Neg, Abs, And, Or]
                 .into_iter()
-                .chain([Xor, Not, Shl, Shr, Select, Sqrt, RsqrtApprox, RecipApprox, Exp2Approx]);
+                .chain([Xor, Not, Shl, Shr, Select, Sqrt])
+                .chain([RsqrtApprox, RecipApprox, Exp2Approx, Log2Approx]);
             names.split(' ').zip(opcodes).find(|&(name, _)| name == parts[0])?.1
         }
     })

@@ -186,6 +186,7 @@ impl Display for Instruction {
                     sources[0]
                 )
             }
+            Opcode::AndOr => write!(f, "lop3.b32 {results}, {}, 0xea", commas(sources)),
             Opcode::Barrier if sources.is_empty() => f.write_str("bar.sync 0"),
             Opcode::Barrier => write!(f, "bar.sync {}", commas(sources)),
             Opcode::WarpBarrier => f.write_str("bar.warp.sync -1"),
@@ -243,6 +244,7 @@ fn mnemonic(opcode: Opcode, float: bool) -> &'static str {
         (RsqrtApprox, _) => "rsqrt.approx",
         (RecipApprox, _) => "rcp.approx.ftz",
         (Exp2Approx, _) => "ex2.approx.ftz",
+        (Log2Approx, _) => "lg2.approx.ftz",
         _ => "mov",
     }
 }

@@ -11,6 +11,7 @@ pub fn compute(opcode: Opcode, ty: Type, [a, b, c]: [u64; 3]) -> Result<u64> {
         Opcode::Pack => Ok(a | b << (ty.bits() / 2)),
         Opcode::Select => Ok(if c == 1 { a } else { b }),
         Opcode::Convert(from, rounding) => Ok(convert(ty, from, rounding, a, b)),
+        Opcode::AndOr => Ok(a & b | c),
         Opcode::Permute => Ok(permute(a | b << 32, c)),
         _ if matches!(ty, Type::F16x2 | Type::BF16x2) => {
             let half = |shift: u32| {
@@ -127,6 +128,7 @@ fn float(opcode: Opcode, dtype: DType, operands: [u64; 3]) -> Result<u64> {
         Opcode::RsqrtApprox => a.sqrt().recip(),
         Opcode::RecipApprox => flush(flush(a).recip()),
         Opcode::Exp2Approx => flush(a.exp2()),
+        Opcode::Log2Approx => flush(a).log2(),
         _ => return Err(error!(Internal, "{opcode:?} takes no floats")),
     }))
 }

@@ -106,6 +106,8 @@ pub enum Opcode {
     Not,
     Shl,
     Shr,
+    /// `lop3`, as `first & second | third`.
+    AndOr,
     /// `prmt`: four bytes from the eight of the first two sources, each chosen by 4 bits of the third.
     Permute,
     Compare(Comparison),
@@ -115,6 +117,7 @@ pub enum Opcode {
     RsqrtApprox,
     RecipApprox,
     Exp2Approx,
+    Log2Approx,
     /// Converts from the given type to the instruction's. A packed pair takes its high half first.
     Convert(Type, Rounding),
     /// The first source is the address, here and for stores and atomics.

@@ -116,6 +116,18 @@ impl TileEmitter<'_> {
             (Operator::Max, _) => (Opcode::Max, ty),
             (Operator::Abs, _) => (Opcode::Abs, ty),
             (Operator::Fma, _) => (Opcode::MulAdd, ty),
+            (Operator::And, &[word, mask @ Immediate(_)]) if dtype.size() == 4 => {
+                let masked = self.emitter.compute(Opcode::And, bits, operands);
+                self.masked_words.extend((masked != word).then_some((masked, [word, mask])));
+                return masked;
+            }
+            // An instruction has room for one constant, so ptxas would leave these as two.
+            (Operator::Or, &[masked @ Operand::Register(_), set @ Immediate(_)])
+                if self.masked_words.contains_key(&masked) =>
+            {
+                let [word, mask] = self.masked_words[&masked];
+                return self.emitter.compute(Opcode::AndOr, bits, &[word, mask, set]);
+            }
             (Operator::And, _) => (Opcode::And, bits),
             (Operator::Or, _) => (Opcode::Or, bits),
             (Operator::Xor, _) => (Opcode::Xor, bits),
@@ -131,6 +143,7 @@ impl TileEmitter<'_> {
             (Operator::Rsqrt, _) => (Opcode::RsqrtApprox, ty),
             (Operator::RoughRecip, _) => (Opcode::RecipApprox, ty),
             (Operator::Exp2, _) => (Opcode::Exp2Approx, ty),
+            (Operator::RoughLog2, _) => (Opcode::Log2Approx, ty),
             _ => unreachable!("legalising leaves no {operator:?}"),
         };
         self.emitter.compute(opcode, ty, operands)

@@ -59,6 +59,8 @@ pub struct TileEmitter<'a> {
     bit_fields: ScopedMap<Operand, BitField>,
     /// The factors of each `f32` product that needs no rounding.
     exact_products: FxHashMap<Operand, [Operand; 2]>,
+    /// The word and the constant of each `and` with one.
+    masked_words: FxHashMap<Operand, [Operand; 2]>,
     definitions: Vec<Option<&'a Op>>,
     /// How often each value is read.
     uses: Vec<usize>,
@@ -133,6 +135,7 @@ impl<'a> TileEmitter<'a> {
             indices: ScopedMap::default(),
             bit_fields: ScopedMap::default(),
             exact_products: FxHashMap::default(),
+            masked_words: FxHashMap::default(),
             definitions: layouts.program.function.definitions(),
             uses: layouts.program.function.use_counts(),
             variables: FxHashMap::default(),
