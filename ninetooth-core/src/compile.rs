@@ -7,7 +7,7 @@ use crate::gpu::plan::{KernelPlan, Schedule};
 use crate::gpu::thread::{Kernel, verify};
 use crate::gpu::{emit, ptx};
 use crate::ir::{IndexWidth, Program};
-use crate::passes::{Exchange, MemoryOrder, legalise, split_k, spread};
+use crate::passes::{Exchange, MemoryOrder, in_series, legalise, pair_iterations, split_k, spread};
 use crate::specialise::{Binding, Facts, specialise};
 use crate::target::WARP;
 use crate::trace::Trace;
@@ -22,7 +22,7 @@ const MOST_ELEMENTS_PER_THREAD: usize = 64;
 /// What a kernel launches with a config: one program for each `apply`, or several for one that is split. A setting
 /// that the programs do not allow is ignored.
 pub fn programs(trace: &Trace, facts: &Facts, config: &ConfigValues) -> Vec<Program> {
-    let LaunchSettings { splits, wave, spread: blocks, fold, .. } = config.settings;
+    let LaunchSettings { splits, wave, unroll, spread: blocks, fold, serial, .. } = config.settings;
     let whole = specialise(trace, facts, &config.tunables);
     let shared_out = match (blocks, splits) {
         (1, 1) => None,
@@ -30,10 +30,12 @@ pub fn programs(trace: &Trace, facts: &Facts, config: &ConfigValues) -> Vec<Prog
         (1, _) => spread(&whole, splits, Exchange::Launches),
         _ => spread(&whole, blocks, Exchange::Cluster),
     };
-    let in_memory_order = |program: Program| {
-        MemoryOrder::of(&program).and_then(|order| order.follow(fold)).unwrap_or(program)
+    let restructure = |program: Program| {
+        let ordered = MemoryOrder::of(&program).and_then(|order| order.follow(fold));
+        let program = in_series(ordered.unwrap_or(program), serial);
+        if unroll > 1 { pair_iterations(&program) } else { program }
     };
-    shared_out.unwrap_or_else(|| whole.into_iter().map(in_memory_order).collect())
+    shared_out.unwrap_or_else(|| whole.into_iter().map(restructure).collect())
 }
 
 /// The warps of each program. Those with `dot`s, or else the largest tile, have the config's. Any other has as near to

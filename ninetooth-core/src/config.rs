@@ -13,11 +13,13 @@ use crate::{Target, commas};
 /// ahead, up to 8, and `"cluster"`, the programs that share their loads, 1 or 2. If one `dot` of a loop feeds
 /// another, it has `"overlap"` too: how far products run beside other work, from 1 to 3. If its one loop only
 /// accumulates, it may have `"splits"`: the programs that share that loop, by split-K. With `"wave"`, only the
-/// programs that do not fill a wave of that many are split.
+/// programs that do not fill a wave of that many are split. With `"unroll"` at 2, a loop that works on the result of its
+/// one `dot` does two iterations at a time, so that the second's `dot` runs beside that work.
 ///
 /// A kernel without a `dot` may have `"spread"` or `"splits"`: the blocks of a cluster, or the programs of several
 /// launches, that share the longest axis of its tiles. It may also have `"fold"`: the rows of the matrix that an
-/// element-wise tile becomes, where tensors lie in memory in different orders. These four are left out where they are 1.
+/// element-wise tile becomes, where tensors lie in memory in different orders. `"serial"` is the programs that one block
+/// runs in turn, and `"prefetch"` says how far ahead loads are asked for, from 1 to 3. These seven are left out where they are 1.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Config(BTreeMap<String, usize>);
 
@@ -67,10 +69,16 @@ pub struct LaunchSettings {
     pub splits: usize,
     /// The programs that a GPU runs at once, if split-K is only for those after the last full wave.
     pub wave: usize,
+    /// The iterations that a loop with one `dot` does at a time.
+    pub unroll: usize,
     /// The blocks of a cluster that share a program's longest axis.
     pub spread: usize,
     /// The rows into which an element-wise program's tile is folded.
     pub fold: usize,
+    /// The programs that one block runs, one after another.
+    pub serial: usize,
+    /// Loads are prefetched into L2 this many steps ahead, less one.
+    pub prefetch: usize,
 }
 
 impl Default for LaunchSettings {
@@ -82,16 +90,19 @@ impl Default for LaunchSettings {
             overlap: 1,
             splits: 1,
             wave: 1,
+            unroll: 1,
             spread: 1,
             fold: 1,
+            serial: 1,
+            prefetch: 1,
         }
     }
 }
 
 impl LaunchSettings {
     /// Those that change the tile IR, and not only its plan.
-    pub fn restructuring(self) -> [usize; 4] {
-        [self.splits, self.wave, self.spread, self.fold]
+    pub fn restructuring(self) -> [usize; 6] {
+        [self.splits, self.wave, self.unroll, self.spread, self.fold, self.serial]
     }
 }
 
@@ -104,20 +115,23 @@ pub enum Setting {
     Overlap,
     Splits,
     Wave,
+    Unroll,
     Spread,
     Fold,
+    Serial,
+    Prefetch,
 }
 
 impl Setting {
-    const ALL: [Setting; 8] = {
+    const ALL: [Setting; 11] = {
         use Setting::*;
-        [Warps, Stages, Cluster, Overlap, Splits, Wave, Spread, Fold]
+        [Warps, Stages, Cluster, Overlap, Splits, Wave, Unroll, Spread, Fold, Serial, Prefetch]
     };
 
     /// Whether few launches gain by it. The search then does not list its values, and a config names it only
     /// where it is not 1.
     pub fn is_optional(self) -> bool {
-        matches!(self, Setting::Splits | Setting::Wave | Setting::Spread | Setting::Fold)
+        !matches!(self, Setting::Warps | Setting::Stages | Setting::Cluster | Setting::Overlap)
     }
 
     /// Its key in a [`Config`]. Stored configs have it, so it never changes.
@@ -129,8 +143,11 @@ impl Setting {
             Setting::Overlap => "overlap",
             Setting::Splits => "splits",
             Setting::Wave => "wave",
+            Setting::Unroll => "unroll",
             Setting::Spread => "spread",
             Setting::Fold => "fold",
+            Setting::Serial => "serial",
+            Setting::Prefetch => "prefetch",
         }
     }
 
@@ -145,12 +162,16 @@ impl Setting {
     fn applies_to(self, trace: &Trace) -> bool {
         match self {
             Setting::Warps => true,
-            Setting::Stages | Setting::Cluster => trace.has_dot(),
+            Setting::Stages | Setting::Cluster | Setting::Unroll => trace.has_dot(),
             Setting::Splits | Setting::Wave if trace.has_dot() => {
                 splittable(trace.applies.iter().map(|apply| &apply.function)).is_some()
             }
             Setting::Wave => false,
-            Setting::Splits | Setting::Spread | Setting::Fold => !trace.has_dot(),
+            Setting::Splits
+            | Setting::Spread
+            | Setting::Fold
+            | Setting::Serial
+            | Setting::Prefetch => !trace.has_dot(),
             Setting::Overlap => {
                 trace.applies.iter().any(|apply| !apply.function.chains().is_empty())
             }
@@ -168,6 +189,8 @@ impl Setting {
         };
         match self {
             Setting::Wave => (1..=256).collect(),
+            Setting::Serial => powers_of_two(6),
+            Setting::Prefetch => vec![1, 2, 3],
             // Larger clusters are not portable.
             Setting::Spread if arch.has(Feature::Clusters) => vec![1, 2, 4, 8],
             // A block has at most 32 warps, and producers are some of them.
@@ -175,6 +198,7 @@ impl Setting {
             Setting::Warps => vec![1, 2, 4, 8, 16, 32],
             Setting::Stages if arch.has(Feature::AsyncCopy) => (1..=8).collect(),
             Setting::Cluster if arch.has(Feature::Multicast) => vec![1, 2],
+            Setting::Unroll if arch.has(Feature::Wgmma) => vec![1, 2],
             Setting::Overlap if arch.has(Feature::Wgmma) => vec![1, 2, 3],
             Setting::Splits => {
                 vec![1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128]
@@ -191,8 +215,11 @@ impl Setting {
             Setting::Overlap => &mut settings.overlap,
             Setting::Splits => &mut settings.splits,
             Setting::Wave => &mut settings.wave,
+            Setting::Unroll => &mut settings.unroll,
             Setting::Spread => &mut settings.spread,
             Setting::Fold => &mut settings.fold,
+            Setting::Serial => &mut settings.serial,
+            Setting::Prefetch => &mut settings.prefetch,
         }
     }
 

@@ -133,6 +133,62 @@ fn split_k_keeps_initial_values_and_epilogues() {
     });
 }
 
+/// Each step of K has a scale for each row. The loop also carries the largest of its products.
+#[kernel]
+fn scaled_steps<T: Number<Acc = f32>>(
+    #[shape(m, k)] a: &Tensor<T>,
+    #[shape(k, n)] b: &Tensor<T>,
+    #[shape(m, _)] scales: &Tensor<f32>,
+    first: usize,
+    #[shape(m, n)] out: &mut Tensor<f32>,
+) {
+    let [bm, bn] = ["bm", "bn"].map(|name| block_size_in(name, 16..=128));
+    apply(out.tile((bm, bn)), |out| {
+        let (a, b, scales) = (a.tile((bm, 32)), b.tile((32, bn)), scales.tile((bm, 1)));
+        let (mut sum, mut largest) = (zeros::<f32>(out.shape()), zeros::<f32>(out.shape()));
+        for i in first..a.size(1) {
+            let part = dot(a.at((program_id(0), i)).load(), b.at((i, program_id(1))).load());
+            sum += part * scales.at((program_id(0), i)).load();
+            largest = largest.max(part);
+        }
+        out.store(sum + largest);
+    });
+}
+
+#[test]
+fn an_unrolled_loop_does_any_number_of_iterations() {
+    fn check<T: Number<Acc = f32>>(case: &mut Case<'_>) -> Result<()> {
+        let [m, n, k] = [
+            case.pick(&[16, 70, 128]),
+            case.pick(&[24, 64]),
+            case.pick(&[0, 32, 64, 80, 160, 200]),
+        ];
+        let first = case.pick(&[0, 0, 1, 3]);
+        let (a, b) = (case.matrix::<T>(m, k)?, case.matrix::<T>(k, n)?);
+        let (scales, mut out) = (case.matrix(m, 7)?, case.matrix(m, n)?);
+        let unrolled = Config::new().with("unroll", 2);
+        let config =
+            case.config(ScaledSteps::call(&a, &b, &scales, first, &mut out).pin(&unrolled))?;
+        ScaledSteps::call(&a, &b, &scales, first, &mut out).pin(&config).launch()?;
+        let [a, b, scales] = [values(&a)?, values(&b)?, values(&scales)?];
+        let element = |at: Vec<usize>| {
+            let part = |step: usize| -> f64 {
+                (32 * step..k.min(32 * step + 32))
+                    .map(|i| a[at[0] * k + i] * b[i * n + at[1]])
+                    .sum()
+            };
+            let steps = first..k.div_ceil(32);
+            let sum: f64 = steps.clone().map(|step| part(step) * scales[at[0] * 7 + step]).sum();
+            sum + steps.map(part).fold(0.0, f64::max)
+        };
+        assert_same(&out, positions(&[m, n]).map(element));
+        Ok(())
+    }
+    for_each_case(10, |case| {
+        case.pick(&[check::<bf16> as fn(&mut Case<'_>) -> _, check::<F8E4M3>])(case)
+    });
+}
+
 /// `a` times the first `length` rows of a sequence whose rows are in pages.
 #[kernel]
 fn paged(

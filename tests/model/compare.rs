@@ -43,7 +43,7 @@ pub struct Run {
     pub variant: Variant,
     /// The simulator's target, or `None` for the CPU.
     pub simulated: Option<&'static str>,
-    /// A setting that is pinned to 2, and that deals the elements of a tile out anew if the program allows it.
+    /// A setting that is pinned to 2, and that deals the work out anew, or prefetches, if the program allows it.
     pub doubled: Option<&'static str>,
 }
 
@@ -87,6 +87,8 @@ pub fn runs(seed: u64) -> Vec<Run> {
     runs.extend(match seed % 8 {
         2 | 4 => Some(Run { doubled: Some("splits"), ..plain }),
         6 => Some(Run { simulated: Some("sm_90a"), doubled: Some("spread"), ..plain }),
+        3 | 7 => Some(Run { simulated: simulator, doubled: Some("serial"), ..plain }),
+        5 => Some(Run { simulated: simulator, doubled: Some("prefetch"), ..plain }),
         _ => None,
     });
     runs
@@ -130,6 +132,7 @@ pub fn judge(program: &Program, runs: &[Run], devices: &Devices) -> Verdict {
     let mut features = BTreeSet::new();
     let mut evaluations = [None, None];
     let as_generated = Translation::new(program.clone(), Spelling::default());
+    let has_dot = program.to_string().contains("dot(");
     for &run in runs {
         let expected = evaluations[run.config]
             .get_or_insert_with(|| evaluate(program, &program.configs[run.config].sizes));
@@ -142,6 +145,8 @@ pub fn judge(program: &Program, runs: &[Run], devices: &Devices) -> Verdict {
             continue;
         }
         let translation = respelled.as_ref().unwrap_or(&as_generated);
+        // A kernel with a `dot` has other settings.
+        let run = Run { doubled: run.doubled.filter(|_| !has_dot), ..run };
         let attempt = || execute(program, run, translation, expected, devices);
         let failure = match catch_unwind(AssertUnwindSafe(attempt)) {
             Ok(Ok(None)) => {

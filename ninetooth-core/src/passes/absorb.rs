@@ -41,7 +41,7 @@ impl Pass for Absorb<'_> {
     }
 }
 
-/// Drops the zeroing of elements for which their load has already given 0. On the CPU, that is a pass over the tile.
+/// Drops the zeroing of elements for which their load has already given 0.
 pub struct DropZeroing<'a>(pub Absorb<'a>);
 
 impl Pass for DropZeroing<'_> {

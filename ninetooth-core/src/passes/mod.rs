@@ -14,23 +14,28 @@ mod idle_iterations;
 mod interior;
 mod maths;
 mod memory_order;
+mod narrow_integers;
 mod networks;
 mod order;
 mod peel;
 mod private_tables;
 mod promote;
+mod serial;
 mod split_k;
 mod spread;
 mod tile_axis;
 mod unobserved;
+mod unroll;
 mod words;
 
 use std::borrow::Cow;
 
 pub use memory_order::MemoryOrder;
 pub use private_tables::private_entries;
+pub use serial::in_series;
 pub use split_k::{split_k, splittable};
 pub use spread::{Exchange, spread};
+pub use unroll::{pair_iterations, waits_for_its_dot};
 
 use crate::Target;
 use crate::element::DType;
@@ -46,11 +51,13 @@ pub fn legalise(program: &Program, target: Target, width: &IndexWidth) -> Progra
         program = Cow::Owned(privatised);
     }
     let mut function = arg_extremes::expand(rewrite(&program.function, &peel::Peel), target);
-    if target == Target::Cpu {
+    // Beside a `dot` on a GPU, the zeroing is part of the load already.
+    if target == Target::Cpu || !function.has_dot() {
         let written = &written_tensors(&program);
         function = rewrite(&function, &absorb::DropZeroing(absorb::Absorb { written }));
     }
     let function = words::narrow(function, target, width);
+    let function = narrow_integers::narrow(function, target, width);
     let function = rewrite(&function, &networks::Networks { target });
     let function = rewrite(&function, &idioms::Idioms);
     let function = rewrite(&function, &promote::Promote { target });

@@ -9,6 +9,7 @@ use super::Sample;
 use super::runs::Runs;
 use crate::Target;
 use crate::gpu::plan::registers::{self, Pressure, REGISTER_FILE};
+use crate::gpu::plan::streams;
 use crate::ir::{Access, Home, Op, Program, Statement, TileType};
 use crate::passes::private_entries;
 use crate::symbolic::{Expr, Var};
@@ -16,10 +17,13 @@ use crate::target::WARP;
 
 /// The most bytes per microsecond that one multiprocessor can load.
 const PULL: f64 = 60e3;
-/// Microseconds to fetch from memory, to meet at a barrier, and for the GPU to start one block.
+/// Microseconds to fetch from memory and from L2, to meet at a barrier, and for the GPU to start one block.
 const FETCH: f64 = 0.7;
+const CACHED_FETCH: f64 = 0.35;
 const BARRIER: f64 = 0.08;
-const DISPATCH: f64 = 0.0006;
+pub(super) const DISPATCH: f64 = 0.0012;
+/// The share of a program's time that each step of prefetching adds.
+const PREFETCHING: f64 = 0.015;
 /// Microseconds for the blocks of a cluster to exchange their results.
 const EXCHANGE: f64 = 0.6;
 /// Atomics per microsecond that a table takes at scattered indices, and side by side.
@@ -56,6 +60,8 @@ pub struct Model {
     pieces: f64,
     /// Microseconds that the `dot`s of one program take on the CPU.
     multiplying: f64,
+    /// Whether it is worth trying to prefetch ahead.
+    pub may_prefetch: bool,
 }
 
 /// One statement.
@@ -119,6 +125,10 @@ impl Model {
             model.traffic +=
                 moved.min(size) + (moved - size).max(0.0) * if size < CACHED { 0.02 } else { 0.8 };
         }
+        // Without a loop or a reduction, a block ends as soon as its loads have come.
+        let stays = |of_loop: Option<_>| of_loop.is_some() || !model.reductions.is_empty();
+        model.may_prefetch =
+            model.traffic > CACHED && streams(program).iter().any(|&(of_loop, _)| stays(of_loop));
         model
     }
 
@@ -178,11 +188,11 @@ impl Model {
     }
 
     /// In microseconds.
-    pub fn time(&self, machine: &Machine, warps: usize) -> f64 {
+    pub fn time(&self, machine: &Machine, warps: usize, prefetch: usize) -> f64 {
         let waves = (self.programs / machine.processors as f64).ceil();
         match machine.target {
             Target::Cpu => waves * self.program_time_on_cpu(),
-            Target::Gpu(_) => self.time_on_gpu(machine, warps, waves),
+            Target::Gpu(_) => self.time_on_gpu(machine, warps, waves, prefetch - 1),
         }
     }
 
@@ -194,7 +204,7 @@ impl Model {
         statements + self.pieces * 0.05 + self.multiplying
     }
 
-    fn time_on_gpu(&self, machine: &Machine, warps: usize, waves: f64) -> f64 {
+    fn time_on_gpu(&self, machine: &Machine, warps: usize, waves: f64, steps_ahead: usize) -> f64 {
         let threads = (WARP * warps) as f64;
         let instructions = self.instructions(threads) / machine.relative_clock();
         let registers = self.pressure.needed(warps);
@@ -204,7 +214,8 @@ impl Model {
             .floor();
         let reductions: f64 = self.reductions.iter().map(|reduction| reduction.runs).sum();
         let barriers = if warps > 1 { reductions * BARRIER } else { 0.0 };
-        let waits = self.fetches * FETCH + self.exchanges * EXCHANGE + barriers;
+        let fetch = if steps_ahead > 0 && self.may_prefetch { CACHED_FETCH } else { FETCH };
+        let waits = self.fetches * fetch + self.exchanges * EXCHANGE + barriers;
         let lifetime = waits + instructions / ISSUE_ALONE;
         let bytes_of_each = self.traffic / self.programs.max(1.0);
         let limits = [
@@ -223,7 +234,8 @@ impl Model {
         let spills = (registers / registers::budget(warps, None) as f64).max(1.0).powi(2);
         let code: f64 =
             self.work.iter().map(|work| work.code * share(work.elements, threads)).sum();
-        let slowdown = idling * spills * (code / LONG_CODE).max(1.0).powi(2);
+        let prefetching = 1.0 + PREFETCHING * steps_ahead as f64;
+        let slowdown = idling * spills * prefetching * (code / LONG_CODE).max(1.0).powi(2);
         // Limits that are close to each other overlap badly.
         slowdown * limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
     }

@@ -150,7 +150,9 @@ impl<'a> Space<'a> {
     /// The same space, less the splits and spreads that are not pinned, since those suit only some sizes.
     #[must_use]
     pub fn unsplit(mut self) -> Self {
-        self.optional.retain(|&(setting, _)| setting == Setting::Fold);
+        self.optional.retain(|&(setting, _)| {
+            !matches!(setting, Setting::Splits | Setting::Wave | Setting::Spread)
+        });
         self
     }
 

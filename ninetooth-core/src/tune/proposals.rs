@@ -1,10 +1,12 @@
-//! Proposes the configs of kernels without `dot`s that the search does not list: those that spread a program over
-//! blocks, and those that fold its tile. Each takes another pass to rank, so they are made only where they may help.
+//! Proposes the configs that the search does not list: those that spread a program over blocks, fold its tile, run
+//! several programs in a block, unroll or prefetch. They are made only where they may help, since most take another pass
+//! to rank.
 
-use super::{PROBE_WARPS, Space};
+use super::cost::DISPATCH;
+use super::{PROBE_WARPS, Ranked, Space};
 use crate::config::{ConfigValues, Setting};
 use crate::ir::Program;
-use crate::passes::MemoryOrder;
+use crate::passes::{MemoryOrder, legalise_dots, waits_for_its_dot};
 use crate::specialise::{size_class, specialise};
 use crate::{Target, compile, limits};
 
@@ -21,6 +23,18 @@ const LARGE_PART: i64 = 8192;
 /// The least elements in the tile of a part. A block of a cluster needs more, to pay for its barriers.
 const LEAST_PART: i64 = 256;
 const LEAST_CLUSTER_PART: i64 = 2048;
+
+/// Programs share a block only if there are so many that starting their blocks takes this many microseconds, and this
+/// share of the best time.
+const LEAST_DISPATCH: f64 = 5.0;
+const DISPATCH_SHARE: f64 = 0.6;
+
+/// How many of the best configs are then tried with each of these counts.
+const SERIAL_CANDIDATES: usize = 12;
+const SERIAL_COUNTS: [i64; 2] = [4, 16];
+
+/// How many of the best choices of block sizes and warps are tried unrolled.
+const UNROLLED_CANDIDATES: usize = 3;
 
 impl Space<'_> {
     /// Whether a config cuts the longest axis of the kernel's tiles.
@@ -151,5 +165,61 @@ impl Space<'_> {
             }
         }
         proposed
+    }
+
+    /// Configs that run several programs in a block, made of the best of some that do not, in order.
+    pub(super) fn serial_configs(&self, ranked: &[Ranked]) -> Vec<ConfigValues> {
+        let mut best: Vec<_> = ranked.iter().collect();
+        best.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+        best.truncate(SERIAL_CANDIDATES);
+        let is_bound_by_dispatch = best.first().is_some_and(|Ranked { config, cost, .. }| {
+            let programs = self.trace.applies.iter().map(|apply| {
+                let extents = apply.grid.iter().map(|extent| self.value(extent, &config.tunables));
+                extents.fold(1, i64::saturating_mul) as f64
+            });
+            programs.sum::<f64>() * DISPATCH > LEAST_DISPATCH.max(DISPATCH_SHARE * cost)
+        });
+        let counts = self.proposable(Setting::Serial).iter();
+        let counts = counts.filter(|count| is_bound_by_dispatch && SERIAL_COUNTS.contains(count));
+        let with = |&count: &i64| {
+            best.iter().map(move |it| it.config.with(Setting::Serial, count as usize))
+        };
+        let mut proposed: Vec<_> = counts.flat_map(with).collect();
+        proposed.sort_by_key(|config| (config.tunables.clone(), config.settings.restructuring()));
+        proposed
+    }
+
+    /// Configs that unroll their loops, made of the best of some that do not, in order.
+    pub(super) fn unrolled_configs(&self, ranked: &[Ranked]) -> Vec<ConfigValues> {
+        let mut whole: Vec<_> = ranked.iter().filter(|it| it.config.settings.splits == 1).collect();
+        whole.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+        let may_gain = |best: &&Ranked| {
+            let programs = specialise(self.trace, &self.binding.facts, &best.config.tunables);
+            let target = self.machine.target;
+            programs
+                .iter()
+                .any(|program| waits_for_its_dot(&legalise_dots(program, target).function))
+        };
+        if self.proposable(Setting::Unroll).is_empty() || !whole.first().is_some_and(may_gain) {
+            return Vec::new();
+        }
+        let choice = |it: &Ranked| (it.config.tunables.clone(), it.config.settings.warps);
+        let mut chosen = Vec::new();
+        for candidate in whole.iter().map(|it| choice(it)) {
+            if chosen.len() < UNROLLED_CANDIDATES && !chosen.contains(&candidate) {
+                chosen.push(candidate);
+            }
+        }
+        let alike = whole.iter().filter(|it| chosen.contains(&choice(it)));
+        let mut proposed: Vec<_> = alike.map(|it| it.config.with(Setting::Unroll, 2)).collect();
+        proposed.sort_unstable();
+        proposed
+    }
+
+    /// The same configs, with each distance of prefetching.
+    pub(super) fn prefetching_configs(&self, configs: &[ConfigValues]) -> Vec<ConfigValues> {
+        let with =
+            |&value: &i64| configs.iter().map(move |it| it.with(Setting::Prefetch, value as usize));
+        self.proposable(Setting::Prefetch).iter().flat_map(with).collect()
     }
 }

@@ -22,6 +22,9 @@ const HOPELESS: f64 = 3.0;
 /// A split program ranks first only if it is expected to be this many times faster: the model is not fitted to it.
 const SPLIT_MARGIN: f64 = 1.25;
 
+/// The model does not see that the `dot`s of an unrolled loop overlap its other work.
+const UNROLL_SPEEDUP: f64 = 1.1;
+
 /// A program is not spread if it is expected to take at most this many times its bytes at the peak bandwidth, plus
 /// this many microseconds.
 const NEAR_BOUND: f64 = 1.3;
@@ -59,6 +62,8 @@ impl Space<'_> {
                 is_pinned_spread = self.is_spread(&configs[0]);
                 self.rank_all(&configs, sample, &mut ranking);
                 self.rank_all(&self.folded_configs(&configs), sample, &mut ranking);
+                self.rank_all(&self.serial_configs(&ranking.ranked), sample, &mut ranking);
+                self.rank_all(&self.unrolled_configs(&ranking.ranked), sample, &mut ranking);
             }
             Err(error) => ranking.refusal = Some(error),
         }
@@ -171,13 +176,15 @@ impl Space<'_> {
                 None => other_models.push((place, cost::Model::of(&program, &arguments, sample))),
             }
         }
+        let may_prefetch = other_models.iter().any(|(_, model)| model.may_prefetch);
+        let prefetching = if may_prefetch { self.prefetching_configs(configs) } else { Vec::new() };
         let mut seen = FxHashSet::default();
         let rank = |config: &ConfigValues| {
-            let warps = config.settings.warps;
+            let LaunchSettings { warps, prefetch, .. } = config.settings;
             let outlines: Vec<_> =
                 dot_models.iter_mut().map(|model| model.outline(config.settings)).collect();
-            seen.insert((warps, Vec::from_iter(outlines.iter().map(Outline::effective_settings))))
-                .then_some(())?;
+            let effective = Vec::from_iter(outlines.iter().map(Outline::effective_settings));
+            seen.insert((warps, prefetch, effective)).then_some(())?;
             let with_dots =
                 dot_models.iter().zip(&outlines).map(|(model, outline)| model.time(outline));
             let own = if programs.len() > 1 {
@@ -185,17 +192,19 @@ impl Space<'_> {
             } else {
                 vec![warps]
             };
-            let others =
-                other_models.iter().map(|(place, model)| Ok(model.time(machine, own[*place])));
+            let others = other_models
+                .iter()
+                .map(|(place, model)| Ok(model.time(machine, own[*place], prefetch)));
             let fills_vectors =
                 other_models.iter().all(|(place, model)| model.fills_vectors(own[*place]));
             // A split of the last wave alone has few partial sums to be wrong about.
             let is_split = programs.len() > self.trace.applies.len() && config.settings.wave == 1;
             let margin = if is_split { SPLIT_MARGIN } else { 1.0 };
+            let margin = if config.settings.unroll > 1 { margin / UNROLL_SPEEDUP } else { margin };
             let cost = with_dots.chain(others).sum::<Result<f64>>().map(|cost| cost * margin);
             Some(cost.map(|cost| Ranked { config: config.clone(), cost, fills_vectors }))
         };
-        configs.iter().filter_map(rank).collect()
+        configs.iter().chain(&prefetching).filter_map(rank).collect()
     }
 
     /// As far as ranking legalises a program, and the width of its indices. That matters only to `dot`s on a GPU.
@@ -296,7 +305,7 @@ pub fn siblings(ranked: &[Ranked], config: &ConfigValues) -> Vec<ConfigValues> {
 }
 
 /// A split program is bound by its loads, so its warps matter too little to take places in the first race.
-fn family(config: &ConfigValues) -> (&[i64], [usize; 4], Option<usize>) {
+fn family(config: &ConfigValues) -> (&[i64], [usize; 6], Option<usize>) {
     let LaunchSettings { warps, splits, .. } = config.settings;
     (&config.tunables, config.settings.restructuring(), (splits == 1).then_some(warps))
 }

@@ -11,6 +11,8 @@ const MOST_TRIPS: i64 = 1 << 24;
 pub struct Runs<'a> {
     function: &'a Function,
     known: &'a dyn Fn(Var) -> Option<i64>,
+    /// Among how many programs the data of a loop with a loaded trip count is taken to be divided.
+    sharers: i64,
     /// What the sample shows. The rest is guessed.
     sampled: FxHashMap<StatementId, f64>,
 }
@@ -23,7 +25,11 @@ impl<'a> Runs<'a> {
         known: &'a dyn Fn(Var) -> Option<i64>,
         sample: &Sample,
     ) -> Self {
-        Runs { function, known, sampled: sample.means(function, grid, known) }
+        // Without `dot`s, each program usually has a part of its own, such as a jagged row.
+        let programs = grid.iter().map(|extent| extent.range_given(&known).high);
+        let sharers =
+            if function.has_dot() { 1 } else { programs.fold(1, i64::saturating_mul).max(1) };
+        Runs { function, known, sharers, sampled: sample.means(function, grid, known) }
     }
 
     /// Visits each statement that is no loop or branch, with how often it runs.
@@ -71,7 +77,7 @@ impl<'a> Runs<'a> {
             typical => typical,
         };
         match trips.mentions(|var| matches!(var, Var::Value(_))) {
-            true => guess.min(self.iterations_with_data(counter, body)),
+            true => guess.min((self.iterations_with_data(counter, body) / self.sharers).max(1)),
             false => guess,
         }
     }

@@ -6,7 +6,7 @@
 //! | `sync` | The protocols of pipelines and ping-pong | What is loaded or multiplied |
 //! | `mma`, `tma`, `fill`, `epilogue` | One `dot`, load or store | When it runs |
 //! | `walk` | A role's steps, through all of those | How anything was decided |
-//! | `persistent`, `tile_scheduler`, `launch` | What surrounds the steps | |
+//! | `persistent`, `tile_scheduler`, `launch`, `prefetch` | What surrounds the steps | |
 //!
 //! Registers and labels are numbered in the order of the calls that make them, so moving a call changes the PTX.
 
@@ -16,6 +16,7 @@ mod launch;
 mod mma;
 mod partial_tma;
 mod persistent;
+mod prefetch;
 mod ptxas;
 mod sync;
 mod tile;
@@ -62,7 +63,7 @@ fn one_program_in_each_block<'a>(mut tile: TileEmitter<'a>, plan: &'a KernelPlan
     let index = tile_index(&mut tile, block, grid);
     tile.locate(&index.unravel(grid));
     tile.announce_to_cluster();
-    launch::wait_for_previous(&mut tile, plan.prefetch.as_ref());
+    launch::wait_for_previous(&mut tile, |tile| prefetch::at_start(tile, &plan.prefetches, &index));
     Walker::new(&mut tile, plan, Side::Consumer, None).steps(&plan.consumers.steps);
     let temporaries = Temporaries { producer: 0, consumer: tile.temporary_bytes() };
     let shared_bytes = plan.shared.consumer_temporaries + temporaries.consumer;

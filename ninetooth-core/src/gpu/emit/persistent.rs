@@ -149,7 +149,7 @@ fn each_program<'a>(
 ) {
     let progress = Progress::prepare(&mut tile.emitter, plan);
     let mut walker = Walker::new(tile, plan, side, ping_pong);
-    launch::wait_for_previous(walker.tile, None);
+    launch::wait_for_previous(walker.tile, |_| {});
     let cursor = progress.start(&mut walker.tile.emitter);
     let again = walker.tile.emitter.label();
     walker.tile.emitter.mark(Opcode::Label(again));

@@ -13,7 +13,7 @@ use super::partial_tma;
 use super::sync::{HeldStages, PingPong, PipelineState, Side};
 use super::tile::{Carried, Fragment, Hazards, SharedTile, TileEmitter};
 use super::tma::{self, Destination, FillHistory, TmaLoad};
-use super::{epilogue, fill};
+use super::{epilogue, fill, prefetch};
 use crate::gpu::plan::{KernelPlan, Loop, PipelinedLoad, Step};
 use crate::gpu::thread::*;
 use crate::ir::{Block, Op, Statement, StatementId, Value};
@@ -244,7 +244,7 @@ impl<'a, 't> Walker<'a, 't> {
             plan.held.as_ref().map(|pipelines| HeldStages::new(&mut tile.emitter, pipelines));
         let peeled = plan.first_iteration.as_ref().map(|steps| (steps, tile.emitter.label()));
 
-        let latch = Latch { carried: &carried, yields: &plan.yields, index, limit };
+        let latch = Latch { statement, carried: &carried, yields: &plan.yields, index, limit };
         if let Some((steps, drain)) = peeled {
             self.iteration(body, steps, &latch, |emitter, more| emitter.branch_unless(more, drain));
         }
@@ -271,6 +271,7 @@ impl<'a, 't> Walker<'a, 't> {
         jump: impl FnOnce(&mut Emitter, Operand),
     ) {
         let at_entry = self.tile.enter_loop(body);
+        prefetch::in_loop(self.tile, &self.plan.prefetches, latch.statement);
         self.steps(steps);
         self.tile.assign_carried(latch.carried, latch.yields);
         let ty = Type::Signed(latch.index.class.bits());
@@ -328,6 +329,7 @@ impl<'a, 't> Walker<'a, 't> {
 
 /// What ends an iteration of a counted loop.
 struct Latch<'a> {
+    statement: &'a Statement,
     carried: &'a Carried,
     yields: &'a [Value],
     index: Register,

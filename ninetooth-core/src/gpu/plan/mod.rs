@@ -52,7 +52,7 @@ pub use outline::{Outline, Overlap, PRODUCER_WARPS};
 pub use pages::Pages;
 pub use pipelines::PartialTma;
 pub use pipelines::{Pipeline, PipelinedLoad};
-pub use prefetch::Prefetch;
+pub use prefetch::{Prefetch, When, streams};
 pub use print::{Region, counted};
 pub use refusals::{FastPath, Refusal};
 pub use schedule::Schedule;
@@ -76,7 +76,7 @@ pub struct KernelPlan {
     pub consumers: Role,
     /// `None` unless the kernel is warp-specialised.
     pub producers: Option<Role>,
-    pub prefetch: Option<Prefetch>,
+    pub prefetches: Vec<Prefetch>,
     pub shared: SharedMemoryMap,
     pub temporaries: Temporaries,
     shared_limit: usize,
@@ -127,7 +127,7 @@ impl KernelPlan {
                 .iter()
                 .flat_map(|role| load_routes(&schedule, &outline, &role.layouts))
                 .collect(),
-            prefetch: Prefetch::new(&schedule, &layouts),
+            prefetches: prefetch::plan(&schedule, &layouts, settings.prefetch - 1),
             consumers: Role { layouts, steps },
             schedule,
             dots,

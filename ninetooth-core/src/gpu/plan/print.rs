@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::registers::RegisterSplit;
 use super::{
-    Dot, KernelPlan, Loop, OperandSource, Overlap, Prefetch, Refusal, Route, Step, accessed,
+    Dot, KernelPlan, Loop, OperandSource, Overlap, Prefetch, Refusal, Route, Step, When, accessed,
 };
 use crate::commas;
 use crate::element::DType;
@@ -167,10 +167,17 @@ impl Display for KernelPlan {
         for Refusal { statement, path, reason } in self.refusals() {
             writeln!(f, "no {path} for {}: {reason}", printer.name(statement))?;
         }
-        if let Some(Prefetch { loads, blocks }) = &self.prefetch {
+        for Prefetch { loads, when } in &self.prefetches {
+            let when = match *when {
+                When::Early { blocks } => format!("in {blocks} blocks"),
+                When::BlocksAhead(blocks) => format!("{} ahead", counted(blocks, "block")),
+                When::IterationsAhead(_, iterations) => {
+                    format!("{} ahead", counted(iterations, "iteration"))
+                }
+            };
             writeln!(
                 f,
-                "prefetch in {blocks} blocks: {}",
+                "prefetch {when}: {}",
                 commas(loads.iter().map(|&load| printer.name(load)))
             )?;
         }
