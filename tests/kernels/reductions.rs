@@ -128,6 +128,30 @@ fn a_variance_keeps_its_digits_beside_a_large_mean_or_an_outlier() {
 }
 
 #[test]
+fn argmax_and_argmin_tell_neighbours_apart_and_find_the_first_nan() {
+    fn check<T: Float>(device: &Device, tiny: f64) -> Result<()> {
+        let special =
+            [0.0, -0.0, tiny, -tiny, 1.0, -1.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
+        let rows = Vec::from_iter(positions(&[9; 3]).map(|at| [0, 1, 2].map(|i| special[at[i]])));
+        let first = |row: &[f64; 3], sign: f64| {
+            let beats = |i: usize, best: usize| {
+                !row[best].is_nan() && (row[i].is_nan() || sign * row[i] > sign * row[best])
+            };
+            (1..3).fold(0, |best, i| if beats(i, best) { i } else { best }) as f64
+        };
+        let x = tensor::<T>(device, &[rows.len(), 3], rows.concat())?;
+        assert_same(&alloc::argmax(&x, Some(1))?, rows.iter().map(|row| first(row, 1.0)));
+        assert_same(&alloc::argmin(&x, Some(1))?, rows.iter().map(|row| first(row, -1.0)));
+        Ok(())
+    }
+    on_each_device(|device| {
+        check::<f16>(device, 2f64.powi(-24))?;
+        check::<f32>(device, f32::from_bits(1).into())?;
+        check::<f64>(device, f64::from_bits(1))
+    });
+}
+
+#[test]
 fn reductions_of_special_values_and_of_nothing() {
     on_each_device(|device| {
         let (inf, nan) = (f64::INFINITY, f64::NAN);

@@ -62,6 +62,10 @@ struct Scope {
 type ValueTable = FxHashMap<(Op, TileType), Value>;
 
 impl Builder {
+    pub(super) fn is_specialised(&self) -> bool {
+        self.specialised
+    }
+
     pub fn new(specialised: bool) -> Builder {
         let mut builder = Builder {
             site: None,

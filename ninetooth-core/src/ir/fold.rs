@@ -183,6 +183,11 @@ impl Builder {
                     }
                 }
             }
+            // A trace keeps these, since its key counts them.
+            (Operator::Add, &[a, b]) if self.is_specialised() && self.dtype(a).is_float() => {
+                let is_neutral = |term| self.as_constant(term) == Some(self.dtype(a).encode(-0.0));
+                is_neutral(a).then_some(b).or(is_neutral(b).then_some(a))
+            }
             (Operator::And | Operator::Or, &[a, b]) if self.dtype(a) == DType::Bool => {
                 let neutral = u64::from(operator == Operator::And);
                 let by_constant =

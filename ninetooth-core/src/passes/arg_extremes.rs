@@ -1,10 +1,11 @@
 //! Turns `argmax` and `argmin` into two plain reductions: the extreme, and the least index that has it.
 //!
 //! The trace has one reduction of pairs, whose closure takes 14 operations for each element, and the keys of kernels
-//! depend on that. These take 6, and the first is shared with an `amax` or `amin` of the same tile.
+//! depend on that. These take 4, and the first is shared with an `amax` or `amin` of the same tile.
 
 use rustc_hash::FxHashMap;
 
+use super::formula::build;
 use crate::Target;
 use crate::element::{DType, Operator};
 use crate::ir::*;
@@ -33,8 +34,14 @@ impl Pass for ArgExtremes {
     fn expand(&self, builder: &mut Builder, op: &Op, _: &[Expr]) -> Option<Vec<Value>> {
         let Op::Reduce { axis, inputs, combine } = op else { return None };
         let &[values, indices] = &inputs[..] else { return None };
-        let best = builder.reduce(extreme(combine, builder.dtype(indices))?, *axis, values);
+        let operator = extreme(combine, builder.dtype(indices))?;
+        let best = builder.reduce(operator, *axis, values);
         let is_float = builder.dtype(values).is_float();
+        let first_of = |builder: &mut Builder, is_best: Value| {
+            let none = builder.constant(DType::U32, u32::MAX.into(), &[]);
+            let candidates = builder.select(is_best, indices, none);
+            builder.reduce(Operator::Min, *axis, candidates)
+        };
         let first_best = |builder: &mut Builder, may_be_nan: bool| {
             let mut is_best = builder.map(Operator::Equal, &[values, best]);
             // If any element is NaN, so is the extreme, which then equals none.
@@ -42,12 +49,14 @@ impl Pass for ArgExtremes {
                 let is_nan = is_nan(builder, values);
                 is_best = builder.map(Operator::Or, &[is_best, is_nan]);
             }
-            let none = builder.constant(DType::U32, u32::MAX.into(), &[]);
-            let candidates = builder.select(is_best, indices, none);
-            builder.reduce(Operator::Min, *axis, candidates)
+            first_of(builder, is_best)
         };
-        if !is_float || self.target != Target::Cpu {
-            return Some(vec![best, first_best(builder, is_float)]);
+        if !is_float {
+            return Some(vec![best, first_best(builder, false)]);
+        }
+        if self.target != Target::Cpu {
+            let is_best = reaches(builder, operator, [values, best])?;
+            return Some(vec![best, first_of(builder, is_best)]);
         }
         // A branch costs the CPU less than the three passes that it spares.
         let shape = builder.shape(best);
@@ -65,6 +74,23 @@ impl Pass for ArgExtremes {
         let ty = TileType::new(DType::U32, &shape);
         Some(vec![best, builder.push(Op::If { condition, then, otherwise }, &[ty])[0]])
     }
+}
+
+/// Which floats are NaN, or equal an extreme that is not. It takes one comparison for each: that they are not as far from
+/// the extreme as its neighbour is.
+fn reaches(builder: &mut Builder, operator: Operator, operands: [Value; 2]) -> Option<Value> {
+    let is_best = build(builder, &operands, |operands| {
+        let wide = operands[0].dtype().promoted();
+        let [values, least] = [0, 1].map(|side| match operator {
+            Operator::Min => operands[side].to(wide),
+            _ => -operands[side].to(wide),
+        });
+        // The addition makes -0 positive. The neighbour of infinity is NaN, and so every element passes.
+        let bits = (least + 0.0).bitcast(if wide == DType::F32 { DType::I32 } else { DType::I64 });
+        let next = bits.lt(0).select(bits - 1, bits + 1).bitcast(wide);
+        Some(!least.eq(least).select(next, next.like(f64::NEG_INFINITY)).le(values))
+    });
+    is_best?.pop()
 }
 
 fn is_nan(builder: &mut Builder, value: Value) -> Value {

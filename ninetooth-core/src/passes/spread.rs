@@ -134,7 +134,24 @@ impl Cut {
             program.grid.truncate(program.grid.len() - usize::from(is_whole));
             program
         };
-        (0..earlier).map(Some).chain([None]).map(launch).collect()
+        let launches = (0..earlier).map(Some).chain([None]).map(launch).enumerate();
+        let in_its_order = |(place, program): (usize, Program)| match place % 2 {
+            1 if self.all_parts_write => {
+                program.with(rewrite(&program.function, &Backwards(&program.grid)))
+            }
+            _ => program,
+        };
+        launches.map(in_its_order).collect()
+    }
+}
+
+/// Runs the programs of a grid from the last to the first, so that they begin with what the launch before left in L2.
+struct Backwards<'a>(&'a [Expr]);
+
+impl Pass for Backwards<'_> {
+    fn symbol(&self, symbol: &Symbol) -> Option<Expr> {
+        let Var::Program(axis) = symbol.var else { return None };
+        Some(&self.0[axis] - 1 - Expr::index(symbol.var, &self.0[axis]))
     }
 }
 

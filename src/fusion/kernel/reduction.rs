@@ -165,7 +165,8 @@ impl Body<'_> {
         outputs: &Outputs,
     ) -> Tile<T> {
         let identity = scalar(T::from_f64(match reduction {
-            Reduction::Sum => 0.0,
+            // Adding this changes nothing, and so is left out. The result gets the usual zero.
+            Reduction::Sum => -0.0,
             Reduction::Max => f64::NEG_INFINITY,
             Reduction::Min => f64::INFINITY,
         }));
@@ -179,7 +180,7 @@ impl Body<'_> {
             }
         });
         match reduction {
-            Reduction::Sum => columns.sum(-1),
+            Reduction::Sum => columns.sum(-1) + 0,
             Reduction::Max => columns.amax(-1),
             Reduction::Min => columns.amin(-1),
         }

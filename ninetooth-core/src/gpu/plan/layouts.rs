@@ -203,7 +203,11 @@ impl Layouts {
                     self.preference(tile, votes_by_group.get(&group).map_or(&[], Vec::as_slice));
                 let unpacked = self.unpacked_width(tile, preference.axis, edges, &votes_by_group);
                 preference.width = preference.width.max(unpacked);
-                preference.reduces = reductions.contains(&(preference.axis, ty(tile).extents()));
+                // A tile that is reduced across its rows too keeps each column in one thread.
+                let extents = ty(tile).extents();
+                let axes = (0..extents.len())
+                    .filter(|&axis| reductions.contains(&(axis, extents.clone())));
+                preference.reduces = axes.eq([preference.axis]);
                 self.propagate(
                     tile,
                     Layout::coalesced(self.points(tile), self.warps, preference),

@@ -140,8 +140,18 @@ impl<'a> TileEmitter<'a> {
             active
         };
         let masks = access.mask.map_or(vec![TRUE; points.len()], |mask| self.value(mask, layout));
+        let is_needed = |guard: &&Expr| {
+            let is_stricter =
+                |other: &Expr| other.terms() == guard.terms() && other.offset() < guard.offset();
+            !access.guards.iter().any(is_stricter)
+        };
         let guards = Guards {
-            tests: access.guards.iter().map(|guard| self.at_points(guard, layout)).collect(),
+            tests: access
+                .guards
+                .iter()
+                .filter(is_needed)
+                .map(|guard| self.at_points(guard, layout))
+                .collect(),
             masks: masks.into_iter().map(|mask| self.emitter.and(mask, active)).collect(),
         };
         self.order(statement);
