@@ -6,9 +6,13 @@ use super::copy;
 use super::dims::shape_error;
 use super::matmul::accumulate_dots;
 use super::pool::Pair;
+use super::strips;
 use crate::Result;
-use crate::arrange::{along, matrices, matrix_product, sliding_windows};
+use crate::arrange::{along, broadcast, matrices, matrix_product, sliding_windows};
 use crate::prelude::*;
+
+/// Smaller images would leave much of a tile empty, if each were a GEMM of its own.
+const LEAST_PIXELS: usize = 256;
 
 /// The im2col tensor of `[n, h, w, c]` images, `[r, s, c, n down across]`, which is never stored.
 #[track_caller]
@@ -58,6 +62,22 @@ mod kernels {
         });
     }
 
+    /// Filters of one pixel, over images whose pixels are contiguous: a GEMM for each image.
+    #[kernel]
+    pub(super) fn pointwise_conv2d<T: Float>(
+        #[shape(n, c, h, w)] x: &Tensor<T>,
+        #[shape(k, c, 1, 1)] weight: &Tensor<T>,
+        #[shape(k)] bias: Option<&Tensor<T>>,
+        #[shape(n, k, h, w)] out: &mut Tensor<T>,
+    ) {
+        let weight = broadcast(weight.squeeze((2, 3)), (n, k, c));
+        apply(matrix_product(weight, x.flatten(2..), out.flatten(2..)), |weight, x, out| {
+            let bias =
+                bias.map(|bias| bias.tile(out.size(0)).at(program_id(1)).load().unsqueeze(1));
+            out.store(biased(accumulate_dots(weight, x, out.shape()), bias));
+        });
+    }
+
     /// A batch of GEMMs, with one for each group.
     #[kernel]
     pub(super) fn grouped_conv2d<T: Float>(
@@ -79,6 +99,33 @@ mod kernels {
                 tiles.at((program_id(0), program_id(1))).load().transpose()
             });
             out.store(biased(accumulate_dots(weight, windows, out.shape()), bias));
+        });
+    }
+
+    /// A depthwise one with a small filter for each channel.
+    #[kernel]
+    pub(super) fn depthwise_strips<T: Float>(
+        #[shape(n, c, _, _)] x: &Tensor<T>,
+        #[shape(c, 1, r, s)] weight: &Tensor<T>,
+        #[shape(c)] bias: Option<&Tensor<T>>,
+        #[shape(n, c, down, across)] out: &mut Tensor<T>,
+        #[constexpr] size: Pair,
+        #[constexpr] stride: Pair,
+        #[constexpr] padding: Pair,
+        #[constexpr] dilation: Pair,
+    ) {
+        let [size, stride, padding, dilation] =
+            [size, stride, padding, dilation].map(|pair| pair.0.map(usize::from));
+        let padded = x.pad_with(([(0, 0); 2], padding.map(|amount| (amount, amount))), 0.0);
+        let windows = sliding_windows(padded, size, stride, dilation);
+        require!(
+            r == size[0] && s == size[1] && down == windows.size(2) && across == windows.size(3)
+        );
+        strips::for_each_window(padded, [size, stride, dilation], out, |image, values| {
+            let weight = |tap: usize| weight.at((image[1], 0, tap / size[1], tap % size[1])).load();
+            let terms = values.into_iter().enumerate();
+            let sum = terms.fold(zeros(()), |sum, (tap, value)| value.fma(weight(tap).to(), sum));
+            biased(sum, bias.map(|bias| bias.at(image[1]).load()))
         });
     }
 
@@ -116,7 +163,7 @@ mod kernels {
 /// The cross-correlation of `[n, c, h, w]` images with `[k, c / groups, r, s]` filters, as in PyTorch.
 ///
 /// It is fastest if both are channels-last in memory. Other layouts are copied to that one first,
-/// except for a depthwise convolution.
+/// except for a depthwise convolution, and for most with filters of one pixel.
 ///
 /// ```
 /// use ninetooth::{ops, prelude::*};
@@ -142,6 +189,19 @@ pub fn conv2d<T: Float>(
     let channels_per_group = weight.shape()[1];
     let is_grouped = conv.groups > 1 && channels_per_group > 0;
     if is_grouped && channels_per_group == 1 && filters_per_group > 0 {
+        let size = [2, 3].map(|dim| u16::try_from(weight.shape()[dim]).unwrap_or(u16::MAX));
+        if filters_per_group == 1 && strips::suit(x, [size, conv.stride, conv.dilation]) {
+            return kernels::depthwise_strips(
+                x,
+                weight,
+                bias,
+                out,
+                Pair(size),
+                stride,
+                padding,
+                dilation,
+            );
+        }
         let x = x.permute([0, 2, 3, 1])?;
         let weight = weight.permute([0, 2, 3, 1])?;
         return kernels::depthwise_conv2d(
@@ -154,6 +214,17 @@ pub fn conv2d<T: Float>(
             dilation,
             filters_per_group,
         );
+    }
+    let is_pointwise =
+        weight.shape()[2..] == [1, 1] && conv.stride == [1, 1] && conv.padding == [0, 0];
+    let pixels = x.shape()[2] * x.shape()[3];
+    if is_pointwise
+        && !is_grouped
+        && x.strides()[1] == pixels
+        && pixels >= LEAST_PIXELS
+        && pixels.is_multiple_of(8)
+    {
+        return kernels::pointwise_conv2d(x, weight, bias, out);
     }
     let kernel = if is_grouped { kernels::grouped_conv2d } else { kernels::conv2d };
     kernel(&channels_last(x)?, &channels_last(weight)?, bias, out, stride, padding, dilation)

@@ -49,6 +49,7 @@ mod routing;
 mod sampling;
 mod softmax;
 mod sort;
+mod strips;
 mod training;
 
 pub use activation::*;

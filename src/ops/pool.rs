@@ -3,6 +3,7 @@
 use super::dims::shape_error;
 use super::extremes::{Extreme, row_extreme};
 use super::reduction::row_sum;
+use super::strips;
 use crate::arrange::{each_row, elements, rows, sliding_windows};
 use crate::prelude::*;
 use crate::{Constexpr, Result};
@@ -140,6 +141,7 @@ fn small_pool2d<T: Float>(
     #[constexpr] padding: Pair,
     #[constexpr] average: bool,
     #[constexpr] dilation: Pair,
+    #[constexpr] in_strips: bool,
 ) {
     let [size, stride, padding, dilation] =
         [size, stride, padding, dilation].map(|pair| pair.0.map(usize::from));
@@ -148,6 +150,18 @@ fn small_pool2d<T: Float>(
     let windows = sliding_windows(padded, size, stride, dilation);
     require!(down == windows.size(-4) && across == windows.size(-3));
     let taps = size[0] * size[1];
+    let pooled = |values: Vec<Tile<T::Acc>>| {
+        let total = values.into_iter().reduce(|a, b| if average { a + b } else { a.max(b) });
+        total.map_or(
+            scalar(T::Acc::from_f64(fill)),
+            |total| if average { total / taps } else { total },
+        )
+    };
+    if in_strips {
+        return strips::for_each_window(padded, [size, stride, dilation], out, |_, values| {
+            pooled(values)
+        });
+    }
     apply(elements(out), |out| {
         let window: Vec<_> =
             (0..batch.rank() as isize + 2).map(|dim| out.coordinate(dim)).collect();
@@ -155,9 +169,7 @@ fn small_pool2d<T: Float>(
             let of_all_windows = windows.index(-1, tap % size[1]).index(-1, tap / size[1]);
             of_all_windows.at(window.clone()).load().to::<T::Acc>()
         });
-        if let Some(total) = values.reduce(|a, b| if average { a + b } else { a.max(b) }) {
-            out.store(if average { total / taps } else { total });
-        }
+        out.store(pooled(values.collect()));
     });
 }
 
@@ -166,8 +178,9 @@ fn pool<T: Float>(x: &Tensor<T>, pool: Pool, average: bool, out: &mut Tensor<T>)
     let [size, stride, padding, dilation] =
         [pool.size, pool.stride, pool.padding, pool.dilation].map(Pair);
     let positions = usize::from(pool.size[0]) * usize::from(pool.size[1]);
-    match positions <= SMALL_WINDOW && !pool.ceil_mode {
-        true => small_pool2d(x, out, size, stride, padding, average, dilation),
+    let in_strips = strips::suit(x, [pool.size, pool.stride, pool.dilation]);
+    match (positions <= SMALL_WINDOW || in_strips && out.len() > x.len() / 8) && !pool.ceil_mode {
+        true => small_pool2d(x, out, size, stride, padding, average, dilation, in_strips),
         false => pool2d(x, out, size, stride, padding, average, dilation, pool.ceil_mode),
     }
 }

@@ -14,6 +14,9 @@ use crate::prelude::*;
 const LONGEST_RUN: usize = 2048;
 const LONGEST_RUN_ON_CPU: usize = 32768;
 
+/// The neighbours that a merge stores at once.
+const PIECE: usize = 4;
+
 /// The elements of a group, and how many times a row must shrink for groups to be worth their launches.
 const GROUP: usize = 32;
 const LEAST_SHRINKING: usize = 4;
@@ -64,11 +67,13 @@ fn precedes<T: Number>(a: Tile<T>, b: Tile<T>, descending: bool) -> Tile<bool> {
     smaller.lt(larger) | larger.ne(larger) & smaller.eq(smaller)
 }
 
-/// Merges pairs of sorted runs, whose length `run` is a power of two. A binary search finds how many
-/// elements of the other run come before each element, and that gives its place. Places past the end
-/// of the outputs are dropped.
+/// Merges pairs of sorted runs, whose length `run` is a power of two. Places past the end of the outputs are dropped.
+/// `I` must hold `2 * run`.
+///
+/// Each row of a tile makes a stretch of the result. A binary search finds where in the two runs that begins, as in Odeh,
+/// Green and others' Merge Path, and it then takes the earlier of their next elements, again and again.
 #[kernel]
-fn merge_runs<T: Number>(
+fn merge_runs<T: Number, I: Integer>(
     #[shape(..batch, n)] x: &Tensor<T>,
     #[shape(..batch, n)] origins: Option<&Tensor<i64>>,
     run: usize,
@@ -76,37 +81,62 @@ fn merge_runs<T: Number>(
     #[shape(..batch, m)] values: Option<&mut Tensor<T>>,
     #[shape(..batch, m)] indices: Option<&mut Tensor<i64>>,
 ) {
-    let block = block_size_in("block", 128..=1024);
-    require!(run > 0 && run % block == 0);
-    let x = x.allow_out_of_range().flatten(..-1);
-    let origins = origins.map(|origins| origins.flatten(..-1).tile((1, block)));
-    apply((x.tile((1, block)), origins), |tile, origins| {
-        let row = program_id(0);
-        let own_run = program_id(1) * block / run;
-        let is_second = own_run % 2;
-        let other_run = x.index(0, row).tile(run).at(own_run + 1 - is_second * 2);
-        let own = tile.load();
-        let mut before = zeros::<i64>(own.shape());
-        let mut step = run.to::<i64>();
+    let stretches = block_size_in("stretches", 32..=256);
+    let pieces = block_size_in("pieces", 1..=4);
+    let block = stretches * pieces * PIECE;
+    require!(run > 0 && 2 * run % block == 0);
+    let values = values.map(|values| in_pieces(values, stretches, pieces));
+    let indices = indices.map(|indices| in_pieces(indices, stretches, pieces));
+    apply((values, indices), |values, indices| {
+        let (row, pair) = (program_id(0), program_id(1) * block / (2 * run));
+        let runs = x.allow_out_of_range().flatten(..-1).index(0, row).tile(run);
+        let [first, second] = [0, 1].map(|side| runs.at(2 * pair + side));
+        let start = arange(stretches).unsqueeze(1) * pieces * PIECE
+            + (program_id(1) * block - pair * 2 * run);
+        let start = start.wrap::<I>();
+
+        // Of equal elements, those of the first run come first.
+        let first_wins =
+            |a: Tile<T>, b: Tile<T>| a.exists() & !precedes(b, a, descending).or(false);
+        let mut i = zeros::<I>(start.shape());
+        let mut step = run.to::<I>();
         while step > 0 {
-            let other = other_run.at(before + step - 1).load();
-            // Of equal elements, those of the first run come first.
-            let is_before = select(
-                is_second == 1,
-                !precedes(own, other, descending),
-                precedes(other, own, descending),
-            );
-            before = select(is_before, before + step, before);
+            let more = i + step;
+            let is_taken = first_wins(first.at(more - 1).load(), second.at(start - more).load());
+            i = select((more <= start) & is_taken, more, i);
             step >>= 1;
         }
-        let place = tile.coordinate(-1) - is_second * run + before;
-        if let Some(values) = values {
-            values.allow_out_of_range().flatten(..-1).at((row, place)).store(own);
-        }
-        if let Some((indices, origins)) = indices.zip(origins) {
-            indices.allow_out_of_range().flatten(..-1).at((row, place)).store(origins.load());
+
+        let mut j = start - i;
+        for piece in 0..pieces {
+            let mut merged = zeros::<T>((stretches, PIECE));
+            let mut sources = zeros::<I>((stretches, PIECE));
+            for column in Vec::from_iter(0..PIECE) {
+                let (a, b) = (first.at(i).load(), second.at(j).load());
+                let (takes_first, is_here) = (first_wins(a, b), arange(PIECE).eq(column));
+                merged = select(is_here, select(takes_first, a.or(0), b.or(0)), merged);
+                sources = select(is_here, select(takes_first, i, j + run.to::<I>()), sources);
+                i += takes_first.to::<I>();
+                j += (!takes_first).to::<I>();
+            }
+            if let Some(values) = values {
+                values.at(piece).store(merged);
+            }
+            if let Some((indices, origins)) = indices.zip(origins) {
+                let pairs = origins.allow_out_of_range().flatten(..-1).index(0, row).tile(2 * run);
+                indices.at(piece).store(pairs.at(pair).at(sources).load());
+            }
         }
     });
+}
+
+/// Gives a program so many stretches of one row, as a level of tiles that each have one piece of every stretch.
+#[track_caller]
+fn in_pieces<T: Element>(view: ViewMut<T>, stretches: Sym, pieces: Sym) -> ViewMut<T> {
+    view.flatten(..-1).tile((1, stretches * pieces * PIECE)).inner(|block| {
+        let matrix = block.squeeze(0).unflatten(0, (stretches, pieces * PIECE));
+        matrix.tile((stretches, PIECE)).squeeze(0)
+    })
 }
 
 /// The value that comes last in a sort.
@@ -225,6 +255,7 @@ fn sort_rows<T: Number>(
     if kept < longest {
         return sort_rows(&runs.values, runs.origins.as_ref(), k, descending, values, indices);
     }
+    let merge_runs = if length < 1 << 30 { merge_runs::<T, i32> } else { merge_runs::<T, i64> };
     let mut run = longest;
     let mut spare = None;
     while 2 * run < length {

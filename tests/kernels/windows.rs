@@ -86,6 +86,22 @@ fn conv2d_has_stride_padding_and_dilation() {
 }
 
 #[test]
+fn conv2d_of_one_pixel_leaves_its_images_as_they_lie() {
+    on_each_device(|device| {
+        let (image, filter) = ([3, 24, 12, 22], [20, 24, 1, 1]);
+        let x = digits::<f16>(device, &image, 1)?;
+        let (weight, bias) = (digits(device, &filter, 2)?, digits(device, &[20], 3)?);
+        let convolve = || alloc::conv2d(&x, &weight, Some(&bias), Conv::default());
+        let [images, filters] = [values(&x)?, values(&weight)?];
+        let expected =
+            convolved((&images, image), (&filters, filter), &values(&bias)?, SETTINGS[0]);
+        assert_same(&convolve()?, expected);
+        assert_eq!(device.report(|| convolve().map(drop))?.len(), 1);
+        Ok(())
+    });
+}
+
+#[test]
 fn conv2d_has_groups() {
     on_each_device(|device| {
         let mut cases = [[32, 32, 2], [12, 20, 4], [9, 3, 3]].into_iter().zip(SETTINGS);
