@@ -32,7 +32,8 @@ from turns import ask
 Row = dict[str, Any]
 Array = Any
 
-# An element may differ from the peer's by this much of its own size plus the median size.
+# An element may differ from the peer's by this much of its own size plus the median size, or
+# that of its row if it is larger, as for the first queries of causal attention.
 TOLERANCES = {"f16": 1e-2, "bf16": 4e-2, "f32": 2e-4, "f64": 1e-9}
 FP8_TOLERANCE = 7e-2
 
@@ -92,8 +93,9 @@ def is_close(ours: Array, expected: Array, tolerance: float) -> bool:
         return False
     if ours.dtype.kind != "f":
         return bool(np.array_equal(ours, expected))
-    floor = tolerance * float(np.median(np.abs(expected)))
-    return bool(np.allclose(ours, expected, rtol=tolerance, atol=floor))
+    sizes = np.abs(np.atleast_1d(expected))
+    usual = np.maximum(np.median(sizes), np.median(sizes, axis=-1, keepdims=True))
+    return bool(np.all(np.isclose(ours, expected, rtol=tolerance, atol=tolerance * usual)))
 
 
 def is_right(peer: Peer, workload: Row, inputs: list[Array], outputs: list[Array]) -> bool:

@@ -36,7 +36,7 @@ pub fn linear_cross_entropy<T: Float, I: Integer, U: Float>(
              [vocabulary, hidden] for `weight` and `d_weight`, and [tokens] for the others"
         )));
     }
-    let chunk = (x.len() / vocabulary.max(1)).next_power_of_two().max(LEAST_CHUNK);
+    let chunk = (x.len() / vocabulary.max(1) / LEAST_CHUNK).max(1) * LEAST_CHUNK;
     // Rows that start at multiples of 16 bytes keep TMA, whatever the vocabulary.
     let logits = Tensor::empty(x.device(), [chunk.min(tokens), vocabulary.next_multiple_of(16)])?;
     for first in (0..tokens).step_by(chunk) {

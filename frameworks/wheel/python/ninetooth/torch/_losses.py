@@ -18,7 +18,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor, Tensor, None]:
         dx, d_weight = ctx.saved_tensors
-        return dx * seed, d_weight * seed, None
+        if torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph():
+            return dx * seed, d_weight * seed, None
+        # A copy would be as large as the weight.
+        return dx.mul_(seed), d_weight.mul_(seed), None
 
 
 def linear_cross_entropy_sum(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
