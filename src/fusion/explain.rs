@@ -213,6 +213,7 @@ fn reason(cut: Cut) -> &'static str {
             "it uses a result at other positions than those where it is computed"
         }
         Cut::Indices => "indices are read from memory",
+        Cut::LongColumns => "it needs a reduction of columns that are too long for a block",
         Cut::TooLarge => "the kernel would be too large",
     }
 }

@@ -6,6 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::access::Chain;
 use super::graph::{Graph, NodeId, Op, View};
 use super::roots::Roots;
 use super::segments::{Class, Kind, MAX_READS, MAX_SIZE, Member, Segment};
@@ -126,8 +127,11 @@ impl Recomputer<'_> {
                 size += self.roots.sizes[node];
                 let is_unread =
                     |source: &NodeId| self.readers.get(source).is_none_or(|&readers| readers == 0);
-                let sources =
-                    earlier[self.homes[&node]].member(node)?.sources(is_root).filter(is_unread);
+                // Its own segment may compute some of those again, and so not list them.
+                let is_source = |other: NodeId| is_root[other];
+                let member =
+                    Member::new(self.graph, &is_source, node, Class::Element, Chain::default());
+                let sources = member.sources(is_root).filter(is_unread);
                 pending.extend(sources.filter(|&source| self.is_element_wise(earlier, source)));
             }
             if size > MAX_SIZE {

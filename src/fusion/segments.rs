@@ -17,6 +17,9 @@ pub const MAX_MEMBERS: usize = 24;
 pub const MAX_READS: usize = 24;
 pub const MAX_SIZE: usize = 400;
 
+/// The most elements of a column, in the traced call, that one segment both reduces and goes over again.
+const LONGEST_COLUMN: f64 = 8192.0;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     /// Element-wise work, and reductions.
@@ -72,6 +75,7 @@ pub enum Cut {
     OtherShape,
     OtherPositions,
     Indices,
+    LongColumns,
     TooLarge,
 }
 
@@ -136,6 +140,15 @@ impl Segment {
             .enumerate()
             .map(|(axis, &size)| if is_kept(axis) { size } else { ONE })
             .collect()
+    }
+
+    /// Whether it keeps the innermost axis and reduces many elements, as a channels-last batch norm does. No cluster can
+    /// hold enough such columns to coalesce its loads, so each pass over them is better as a kernel of its own.
+    fn has_long_columns(&self, graph: &Graph) -> bool {
+        let innermost = (0..self.domain.len()).rfind(|&axis| self.domain[axis] != ONE);
+        let sizes = self.reduced.iter().map(|&axis| graph.sizes.hint(self.domain[axis]) as f64);
+        innermost.is_some_and(|axis| !self.reduced.contains(&axis))
+            && sizes.product::<f64>() > LONGEST_COLUMN
     }
 
     pub fn member(&self, node: NodeId) -> Option<&Member> {
@@ -323,6 +336,11 @@ impl Segmenter<'_> {
             .all(|(member, leaf)| segment.is_aligned(self.graph, member, leaf, class))
         {
             Err(Cut::OtherPositions)
+        } else if class == Class::Element
+            && segment.has_long_columns(self.graph)
+            && used.clone().any(|(member, _)| member.class == Class::Row)
+        {
+            Err(Cut::LongColumns)
         } else if !has_its_shape && used.count() == 0 {
             Err(Cut::OtherShape)
         } else if segment.members.len() == MAX_MEMBERS

@@ -93,6 +93,39 @@ fn a_group_norms_gradient_stores_no_wide_temporary() -> Result<()> {
 }
 
 #[test]
+fn a_norm_of_long_columns_is_cut_at_each_reduction_and_stores_no_temporary() -> Result<()> {
+    let (device, [rows, columns]) = (hardware(), [9001, 3]);
+    let backward = Fusion::new("norm", |[x]| {
+        let wide = x.to(DType::F32);
+        let centred = wide - wide.mean(0);
+        [(centred * (centred * centred).mean(0).rsqrt()).to(x.dtype())]
+    })
+    .vjp();
+    let [x, dy] = [1, 2].map(|seed| any::<f32>(&device, &[rows, columns], seed));
+    let (x, dy) = (x?, dy?);
+    let narrow = x.cast(DType::BF16)?;
+    let explanation = backward.explain([&narrow, &narrow])?;
+    assert!(!explanation.contains("normalisation"), "{explanation}");
+    // Four segments read `x`, three of them its gradient too, and the last writes the result.
+    assert_eq!(moved_bytes(&explanation) / (rows * columns * 2), 8, "{explanation}");
+
+    let [dx] = backward.call([&x, &dy])?;
+    let (x, dy) = (numbers(&x)?, numbers(&dy)?);
+    let mut expected = vec![0.0; rows * columns];
+    for column in 0..columns {
+        let places = || (column..rows * columns).step_by(columns);
+        let mean = |term: &dyn Fn(usize) -> f64| places().map(term).sum::<f64>() / rows as f64;
+        let centre = mean(&|at| x[at]);
+        let deviation = mean(&|at| (x[at] - centre).powi(2)).sqrt();
+        let y = |at: usize| (x[at] - centre) / deviation;
+        let (shift, slope) = (mean(&|at| dy[at]), mean(&|at| dy[at] * y(at)));
+        places().for_each(|at| expected[at] = (dy[at] - shift - y(at) * slope) / deviation);
+    }
+    assert_within(&numbers(&dx)?, &expected, (1e-4, 1e-4));
+    Ok(())
+}
+
+#[test]
 fn a_norms_gradient_has_few_partial_sums() -> Result<()> {
     let device = Device::offline("sm_90a")?;
     let [x, weight] =
