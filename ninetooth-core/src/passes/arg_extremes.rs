@@ -1,7 +1,7 @@
 //! Turns `argmax` and `argmin` into two plain reductions: the extreme, and the least index that has it.
 //!
 //! The trace has one reduction of pairs, whose closure takes 14 operations for each element, and the keys of kernels
-//! depend on that. These take 4, and the first is shared with an `amax` or `amin` of the same tile.
+//! depend on that. These take 3 or 4, and the first is shared with an `amax` or `amin` of the same tile.
 
 use rustc_hash::FxHashMap;
 

@@ -1,4 +1,4 @@
-//! Logarithms. In `f32` they are the GPU's own approximation, except near 1, where that keeps too few digits.
+//! Logarithms. In `f32` the natural ones are the GPU's own approximation, except near 1, where that keeps too few digits.
 
 use std::f64::consts::{LN_2, LOG2_E, SQRT_2};
 
@@ -12,16 +12,13 @@ const ATANH: [f64; 5] = [0.666666712, 0.399985814, 0.286413172, 0.210384727, 0.2
 pub fn log<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
     match x.dtype() {
         F32 => near_one(x - 1.0, log2_of_any(x) * LN_2),
-        _ => double_log(x, |exponent, rest| exponent.fma(LN_2, rest)),
+        _ => by_series(x, |exponent, rest| exponent.fma(LN_2, rest)),
     }
 }
 
+/// The GPU's approximation is not exact at powers of two, so this does without it.
 pub fn log2<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
-    match x.dtype() {
-        // The series would not be exact at the ends.
-        F32 => (x - 1.25).abs().lt(0.75).select(series(x - 1.0) * LOG2_E, log2_of_any(x)),
-        _ => double_log(x, |exponent, rest| rest.fma(LOG2_E, exponent)),
-    }
+    by_series(x, |exponent, rest| rest.fma(LOG2_E, exponent))
 }
 
 pub fn log1p<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
@@ -31,7 +28,7 @@ pub fn log1p<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
     }
     // Corrects for the rounding error of the sum through the logarithm's derivative.
     let lost = x - (sum - 1.0);
-    let value = double_log(sum, |exponent, rest| exponent.fma(LN_2, lost.fma(recip(sum), rest)));
+    let value = by_series(sum, |exponent, rest| exponent.fma(LN_2, lost.fma(recip(sum), rest)));
     sum.eq(1.0).select(x, value)
 }
 
@@ -70,14 +67,14 @@ pub fn atanh_series(count: u32) -> Vec<f64> {
     (0..count).map(|k| 2.0 / f64::from(2 * k + 1)).collect()
 }
 
-/// `finish` gets the exponent of an `f64`, and the natural logarithm of what is left.
-fn double_log<'a, 'b>(
+/// `finish` gets the exponent, and the natural logarithm of what is left.
+fn by_series<'a, 'b>(
     x: Formula<'a, 'b>,
     finish: impl Fn(Formula<'a, 'b>, Formula<'a, 'b>) -> Formula<'a, 'b>,
 ) -> Formula<'a, 'b> {
     let (exponent, rest) = split_exponent(x);
     let s = (rest - 1.0) / (rest + 1.0);
-    or_special_log(x, finish(exponent, s * (s * s).polynomial(&atanh_series(11))))
+    or_special_log(x, finish(exponent, s * (s * s).polynomial(&atanh_series(by_type(x, (5, 11))))))
 }
 
 /// `value` where `x` is positive and finite, and else the logarithm of `x` to any base.
