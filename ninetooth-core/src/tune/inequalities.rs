@@ -8,7 +8,7 @@ use crate::gpu::plan::registers;
 use crate::ir::{Block, Function, Op, Value};
 use crate::specialise::names_tunable;
 use crate::symbolic::{Expr, Var};
-use crate::target::WARP;
+use crate::target::{Feature, WARP};
 use crate::trace::TracedApply;
 use crate::{Target, limits};
 
@@ -54,13 +54,23 @@ impl Space<'_> {
 
     fn bound_tiles(&mut self, apply: &TracedApply) {
         let function = &apply.function;
-        let most = self.machine.max_tile;
+        let has_wgmma =
+            matches!(self.machine.target, Target::Gpu(arch) if arch.has(Feature::Wgmma));
+        let is_accumulator = |shape: &Vec<Expr>| {
+            function.statements().into_iter().any(|statement| {
+                matches!(statement.op, Op::Dot { .. })
+                    && function.ty(statement.results[0]).shape == *shape
+            })
+        };
         let domains =
             function.statements().into_iter().filter_map(|statement| function.domain(statement));
         let mut shapes: Vec<_> = domains.map(|ty| &ty.shape).collect();
         shapes.sort_unstable();
         shapes.dedup();
         for shape in shapes {
+            // A `wgmma` needs few registers beside its accumulator, and a larger one may save a GEMM its last wave.
+            let is_roomy = has_wgmma && is_accumulator(shape);
+            let most = self.machine.max_tile + if is_roomy { self.machine.max_tile / 4 } else { 0 };
             let elements: Expr = shape.iter().product();
             let tile = words("a tile of ").shape(shape).words(" has ").value(&elements);
             let advice =
