@@ -270,12 +270,19 @@ impl Predictor {
 }
 
 /// At most `count` configs to race: the model's best, and a seeded sample of those that it thinks
-/// are not far behind. The favourite of each family stands for all of it.
+/// are not far behind. The favourite of each family stands for all of it, but one that prefetches
+/// only for those that do too.
 pub fn shortlist(ranked: &[Ranked], count: usize) -> Vec<ConfigValues> {
     let mut ranked: Vec<_> = ranked.iter().collect();
     if ranked.len() > count {
+        let prefetches = |ranked: &Ranked| ranked.config.settings.prefetch > 1;
         let mut seen = FxHashSet::default();
-        ranked.retain(|ranked| seen.insert(family(&ranked.config)));
+        ranked.retain(|ranked| seen.insert((family(&ranked.config), prefetches(ranked))));
+        // The model favours prefetching even where its instructions cost more than it saves.
+        if !ranked.iter().all(|ranked| prefetches(ranked)) {
+            let mut places = 0..count.div_ceil(5);
+            ranked.retain(|ranked| !prefetches(ranked) || places.next().is_some());
+        }
     }
     // The model compares configs with and without split-K least well, so if a split one leads, they take turns.
     let (mut split, mut whole): (VecDeque<_>, VecDeque<_>) =
@@ -308,4 +315,27 @@ pub fn siblings(ranked: &[Ranked], config: &ConfigValues) -> Vec<ConfigValues> {
 fn family(config: &ConfigValues) -> (&[i64], [usize; 6], Option<usize>) {
     let LaunchSettings { warps, splits, .. } = config.settings;
     (&config.tunables, config.settings.restructuring(), (splits == 1).then_some(warps))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn configs_that_prefetch_do_not_crowd_out_those_that_do_not() {
+        let ranked = |block: i64, prefetch: usize| {
+            let settings = LaunchSettings { prefetch, ..LaunchSettings::default() };
+            let config = ConfigValues { tunables: vec![block], settings };
+            Ranked { config, cost: 1.0, fills_vectors: true }
+        };
+        let all: Vec<_> =
+            (0..30).flat_map(|block| [2, 3, 1].map(|ahead| ranked(block, ahead))).collect();
+        let raced = shortlist(&all, 10);
+        let first = raced[..6].iter().map(|it| (it.tunables[0], it.settings.prefetch));
+        assert!(first.eq([(0, 2), (0, 1), (1, 2), (1, 1), (2, 1), (3, 1)]));
+        assert_eq!(raced.iter().filter(|it| it.settings.prefetch > 1).count(), 2);
+
+        let pinned: Vec<_> = (0..30).map(|block| ranked(block, 2)).collect();
+        assert_eq!(shortlist(&pinned, 10).len(), 10);
+    }
 }
