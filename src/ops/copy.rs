@@ -5,6 +5,9 @@ use crate::Result;
 use crate::arrange::elements;
 use crate::prelude::*;
 
+/// A GPU copies this many elements in a few microseconds.
+const SMALL_TENSOR: usize = 1 << 22;
+
 /// Copies `x` to `out`, converting as [`Tile::to`] does. If the two are contiguous along different
 /// dimensions, it moves two-dimensional tiles, so that both the loads and the stores are coalesced.
 pub fn copy<T: Element, U: Element>(x: &Tensor<T>, out: &mut Tensor<U>) -> Result<()> {
@@ -27,13 +30,14 @@ pub fn copy<T: Element, U: Element>(x: &Tensor<T>, out: &mut Tensor<U>) -> Resul
         });
     }
 
-    // Beside a short dimension, the other needs a longer tile than `transpose` has.
+    // Beside a short dimension `transpose` has only small tiles, which suit only a small tensor on a GPU.
+    let is_small = !x.device().is_cpu() && x.len() <= SMALL_TENSOR;
     let is_long = |dim: &isize| x.shape()[*dim as usize] >= 16;
     match (innermost_dim(x), innermost_dim(out)) {
         (Some(read), Some(written))
             if read != written
                 && x.shape() == out.shape()
-                && [read, written].iter().all(is_long) =>
+                && (is_small || [read, written].iter().all(is_long)) =>
         {
             let others = (0..x.shape().len() as isize).filter(|dim| ![read, written].contains(dim));
             let order: Vec<_> = others.chain([read, written]).collect();
