@@ -386,14 +386,19 @@ fn functions_keep_their_error_bounds() {
 fn log1p_and_expm1_keep_zeros_and_tiny_values_and_treat_constants_alike() {
     fn check<T: Float>(device: &Device, tiny: f64, largest_exponent: f64) -> Result<()> {
         let functions: [fn(Tile<T>) -> Tile<T>; 2] = [Tile::log1p, Tile::expm1];
-        for f in functions {
+        // ptxas folds a constant's approximate logarithm with another rounding than the GPU's.
+        let is_folded_otherwise = [on_real_gpu() && T::DTYPE == ninetooth::DType::F32, false];
+        for (f, is_folded_otherwise) in functions.into_iter().zip(is_folded_otherwise) {
             let inputs = [0.0, -0.0, tiny, -tiny].map(T::from_f64);
             let out = run(device, &inputs.map(|x| (x, x)), move |x, _| f(x))?;
             assert!(out.to_vec()?.into_iter().map(T::to_raw).eq(inputs.map(T::to_raw)));
             for x in [-0.75, 1e-3, 9.0].map(T::from_f64) {
                 let loaded = run(device, &[(x, x)], move |x, _| f(x))?;
-                // ptxas folds a constant's approximate logarithm with another rounding than the GPU's.
-                assert_close(&run(device, &[(x, x)], move |_, _| f(scalar(x)))?, values(&loaded)?);
+                let constant = run(device, &[(x, x)], move |_, _| f(scalar(x)))?;
+                match is_folded_otherwise {
+                    true => assert_close(&constant, values(&loaded)?),
+                    false => assert_same(&constant, values(&loaded)?),
+                }
             }
         }
         let x = tensor::<T>(device, &[3], [-0.5, largest_exponent, 1000.0])?;
