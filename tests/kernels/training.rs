@@ -50,6 +50,17 @@ fn attention_by_hand(
     [out, lse, dq, dk, dv]
 }
 
+/// Attention on a dense batch, and its gradients.
+fn both_passes<T: Float>(
+    [q, k, v, d_out]: [&Tensor<T>; 4],
+    settings: Attention,
+    [out, dq, dk, dv]: [&mut Tensor<T>; 4],
+    lse: &mut Tensor<T::Acc>,
+) -> Result<()> {
+    ops::attention_with_lse(q, k, v, settings, out, lse)?;
+    ops::attention_backward(&AttentionPass { q, k, v, settings, out, lse }, d_out, [dq, dk, dv])
+}
+
 /// Each sequence is its number of queries, and of keys. If they are all alike, they are a dense batch.
 fn check_attention<T: Float>(
     device: &Device,
@@ -86,12 +97,7 @@ fn check_attention<T: Float>(
         let [q, k, v, d_out] = &inputs.each_ref().map(|x| dense(x, lengths.len()));
         let [out, dq, dk, dv] = &mut [&out, &dq, &dk, &dv].map(|x| dense(x, lengths.len()));
         let lse = &mut dense(&lse, lengths.len());
-        ops::attention_with_lse(q, k, v, settings, out, lse)?;
-        ops::attention_backward(
-            &AttentionPass { q, k, v, settings, out, lse },
-            d_out,
-            [dq, dk, dv],
-        )?;
+        both_passes([q, k, v, d_out], settings, [out, dq, dk, dv], lse)?;
     } else {
         let [queries, keys] = &[0, 1].map(|side| {
             vector(
@@ -253,12 +259,7 @@ fn tiny_causal_attention_has_gradients() {
             &mut [d_out, q, k, v].map(|x| filled(device, x.shape(), 77.0).unwrap());
         let lse = &mut Tensor::empty(device, [2, HEADS, 5])?;
         let settings = Attention::default().causal(true);
-        ops::attention_with_lse(q, k, v, settings, out, lse)?;
-        ops::attention_backward(
-            &AttentionPass { q, k, v, settings, out, lse },
-            d_out,
-            [dq, dk, dv],
-        )?;
+        both_passes([q, k, v, d_out], settings, [out, dq, dk, dv], lse)?;
         let inputs = by_row.each_ref().map(|x| values(x).unwrap());
         let expected = attention_by_hand(&inputs, &[[0..5, 0..7], [5..10, 7..14]], [8, 6], true);
         for (got, place) in [(out, 0), (dq, 2), (dk, 3), (dv, 4)] {
