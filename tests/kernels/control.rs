@@ -159,6 +159,30 @@ fn a_scalar_branch_gives_the_chosen_sides_shape_and_conditions() {
 }
 
 #[test]
+fn equal_sides_take_the_conditions_shape_and_untouched_variables_keep_theirs() {
+    #[kernel]
+    fn count(x: &Tensor<i32>, out: &mut Tensor<i32>) {
+        apply(out.tile(1), |out| {
+            let x = x.tile(4).at(0).load().or(0);
+            let (mut assigned, mut read) = (scalar(5), scalar(7));
+            read += 1;
+            if x > 1 {
+                let less = if x > 2 { read - 3 } else { scalar(5) };
+                assigned = less;
+            }
+            let given = if x > 1 { scalar(3) ^ 1 } else { scalar(2) };
+            out.store(100 * assigned.sum(0) + 10 * given.sum(0) + (read + zeros::<i32>(1)).sum(0));
+        });
+    }
+    on_each_device(|device| {
+        let mut out = Tensor::empty(device, [1])?;
+        count(&counting(device, &[4])?, &mut out)?;
+        assert_eq!(out.to_vec()?, [100 * 20 + 10 * 8 + 8]);
+        Ok(())
+    });
+}
+
+#[test]
 fn reductions_in_a_loop_under_a_branch_do_not_race() {
     #[kernel]
     fn churn(#[shape(m, 512)] x: &Tensor<i32>, #[shape(m, 512)] out: &mut Tensor<i32>) {

@@ -58,13 +58,13 @@ pub fn branch(condition: Handle, sides: [&dyn Fn() -> Vec<Handle>; 2]) -> Vec<Ha
         tracer.program("`if`")?.choosers.push(chooser);
         Ok(tracer.builder.next_statement())
     });
-    let mut traced: [(Vec<Masked>, Block); 2] = Default::default();
-    for (side, (tiles, block)) in traced.iter_mut().enumerate() {
+    let mut traced: [(Vec<Handle>, Vec<Masked>, Block); 2] = Default::default();
+    for (side, (handles, tiles, block)) in traced.iter_mut().enumerate() {
         if scalar.is_some() {
             with(|tracer| tracer.open(Region::Branch, &[]));
-            let handles = sides[side]();
+            *handles = sides[side]();
             (*tiles, *block) =
-                with(|tracer| Ok((tracer.tiles(&handles)?, tracer.close(Vec::new()))));
+                with(|tracer| Ok((tracer.tiles(handles)?, tracer.close(Vec::new()))));
         } else {
             let mask = with(|tracer| {
                 let truth = tracer.truth(&whole);
@@ -74,12 +74,12 @@ pub fn branch(condition: Handle, sides: [&dyn Fn() -> Vec<Handle>; 2]) -> Vec<Ha
                 let mask = tracer.masked(mask, &frame, []);
                 Ok(tracer.add(Object::Tile(mask)))
             });
-            let handles = under_mask(mask, sides[side]);
-            *tiles = with(|tracer| tracer.tiles(&handles));
+            *handles = under_mask(mask, sides[side]);
+            *tiles = with(|tracer| tracer.tiles(handles));
         }
     }
     with(|tracer| {
-        let [(mut then, then_block), (mut otherwise, otherwise_block)] = traced;
+        let [(given, mut then, then_block), (other_given, mut otherwise, otherwise_block)] = traced;
         tracer.program("`if`")?.choosers.pop();
         // The checks inside a side already heed the condition.
         for (a, b) in then.iter().zip(&otherwise).filter(|(a, b)| !a.is_same(b)) {
@@ -89,12 +89,22 @@ pub fn branch(condition: Handle, sides: [&dyn Fn() -> Vec<Handle>; 2]) -> Vec<Ha
         if let Some(condition) = scalar {
             tracer.export(condition, [&mut then, &mut otherwise], [then_block, otherwise_block]);
         }
-        let merged = then.iter().zip(&otherwise).map(|(a, b)| match a.is_same(b) {
-            true => Ok(a.clone()),
-            false => tracer.select(&whole, a, b),
+        let merged = (0..given.len().min(other_given.len())).map(|at| {
+            // A variable that neither side assigns keeps its shape, in the `if`s around this one too.
+            if given[at] == other_given[at] {
+                return Ok(given[at]);
+            }
+            let tile = match (then[at].is_same(&otherwise[at]), scalar) {
+                (true, Some(_)) => then[at].clone(),
+                (true, None) => {
+                    let frame = tracer.common_frame([&whole, &then[at]])?;
+                    tracer.stretch(&then[at], frame)
+                }
+                (false, _) => tracer.select(&whole, &then[at], &otherwise[at])?,
+            };
+            Ok(tracer.add(Object::Tile(tile)))
         });
-        let merged = merged.collect::<Result<Vec<_>>>()?;
-        Ok(tracer.add_tiles(merged))
+        merged.collect()
     })
 }
 

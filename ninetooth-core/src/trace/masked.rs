@@ -115,9 +115,14 @@ impl Tracer {
         self.check_broadcast(&self.builder.shape(tile.value), shape)?;
         let substantial = tile.substantial & !Axes::wide(shape);
         let frame = Frame { shape: shape.to_vec(), substantial, ..self.frame(tile) };
-        let value = self.builder.broadcast(tile.value, shape);
+        Ok(self.stretch(tile, frame))
+    }
+
+    /// Broadcasts a tile to a frame that holds it.
+    pub(super) fn stretch(&mut self, tile: &Masked, frame: Frame) -> Masked {
+        let value = self.builder.broadcast(tile.value, &frame.shape);
         let conditions = self.conditions_in(tile, &frame);
-        Ok(Masked { conditions, ..self.masked(value, &frame, []) })
+        Masked { conditions, ..self.masked(value, &frame, []) }
     }
 
     pub fn map(&mut self, operator: Operator, operands: &[Masked]) -> Result<Masked> {

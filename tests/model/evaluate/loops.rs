@@ -156,6 +156,14 @@ impl Evaluator<'_> {
             if lasting.is_empty() && old.value().is_some() {
                 return Ok(old.clone());
             }
+            // The reasons of an element leave out those that add nothing to another, so this one may fail a
+            // condition of this loop too.
+            let outlasts = |earlier: Reason| {
+                lasting.iter().all(|reason| reason.loops.possible & !earlier.loops.possible != 0)
+            };
+            if !lasting.is_empty() && old.reasons().any(outlasts) {
+                return Err("whether an element that stays missing keeps its earlier conditions");
+            }
             // Going back is a choice, which the failed condition makes.
             let returning = ending
                 .flat_map(|failed| old.reasons().map(move |reason| reason.involving(failed.dims)));

@@ -152,8 +152,12 @@ fn run(
 }
 
 fn is_choice(operation: &Operation) -> bool {
+    use crate::program::Along::{Argsort, Sort};
     use Operation::*;
-    matches!(operation, Select(..) | If(..) | Or(..) | Lazy(..) | Take(..))
+    matches!(
+        operation,
+        Select(..) | If(..) | Or(..) | Lazy(..) | Take(..) | Along(Sort | Argsort, ..)
+    )
 }
 
 impl Evaluator<'_> {
