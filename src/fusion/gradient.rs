@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use super::graph::{Binary, Node, NodeId, Op, Reduction, Unary, View};
+use super::known_sums::{self, KnownSum};
 use super::maths::widened;
 use super::sizes::ONE;
 use super::symbolic::positions;
@@ -48,7 +49,11 @@ pub fn gradients(seeds: &[(Symbolic, Symbolic)], inputs: &[Symbolic]) -> Vec<Sym
         {
             let mut line = vec![SymbolicSize::from(1); from.shape().len()];
             line[axis] = from.size(axis as isize);
-            sums.add(from, select(positions(&line).eq(indices), gradient, 0));
+            let share = select(positions(&line).eq(indices), gradient, 0);
+            let sum = select(indices.ge(0) & indices.lt(line[axis]), gradient, 0);
+            let known = KnownSum { axes: vec![axis], sum };
+            with(|tracer| Ok(tracer.known_sums.insert(tracer.id(share)?, known)));
+            sums.add(from, share);
             continue;
         }
         let operands: Vec<_> =
@@ -158,7 +163,11 @@ fn of_binary(binary: Binary, [a, b]: [Symbolic; 2], y: Symbolic, dy: Symbolic) -
     match binary {
         Binary::Sub => [dy, -dy],
         Binary::Mul => [dy * b, dy * a],
-        Binary::Div => [dy / b, -(dy / b) * y],
+        Binary::Div => {
+            // Where `b` is a broadcast number, the compiler divides once for a tile.
+            let share = if is_broadcast_number(b) { dy * (1.0 / b) } else { dy / b };
+            [share, -share * y]
+        }
         Binary::Pow => {
             [select(b.eq(0), 0, dy * b * a.pow(b - 1)), select(y.eq(0), 0, dy * y * a.log())]
         }
@@ -170,13 +179,27 @@ fn of_binary(binary: Binary, [a, b]: [Symbolic; 2], y: Symbolic, dy: Symbolic) -
     }
 }
 
+fn is_broadcast_number(x: Symbolic) -> bool {
+    let is_number = with(|tracer| {
+        let mut node = tracer.node(tracer.id(x)?);
+        while let Op::View(View::Broadcast | View::Reshape) | Op::Cast = node.op {
+            node = tracer.node(node.operands[0]);
+        }
+        Ok(node.is_weak)
+    });
+    is_number == Some(true)
+}
+
 fn of_view(view: &View, operands: &[Symbolic], dy: Symbolic) -> Symbolic {
     let x = operands[0];
     let shape = x.shape();
     let size = |id| SymbolicSize { trace: x.trace, id };
     match *view {
         View::Reshape => dy.reshape(shape),
-        View::Broadcast => dy.sum(dims((0..shape.len()).filter(|&axis| shape[axis].id == ONE))),
+        View::Broadcast => known_sums::sum(
+            dy,
+            &Vec::from_iter((0..shape.len()).filter(|&axis| shape[axis].id == ONE)),
+        ),
         View::Permute(ref axes) => {
             let inverse =
                 (0..axes.len()).filter_map(|axis| axes.iter().position(|&from| from == axis));

@@ -17,6 +17,7 @@ mod explain;
 mod gradient;
 mod graph;
 mod kernel;
+mod known_sums;
 mod maths;
 mod passes;
 mod plan;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::graph::{Graph, NodeId, Op};
+use super::graph::{Graph, Node, NodeId, Op};
 use super::tracer::{Tracer, refuse, symbolic, with};
 use super::{Body, Fusion, Symbolic, gradients};
 use crate::{ErrorKind, Result};
@@ -31,8 +31,8 @@ impl Fusion {
 
     /// The forward and the backward pass of training, for the inputs that are `trained`.
     ///
-    /// The first gives the outputs, and then the results of the products and [`Custom`](super::Custom)s that the
-    /// second needs. That takes the inputs, the gradient of each output, and those saved tensors. It gives what
+    /// The first gives the outputs, and then what the second needs of its products, its [`Custom`](super::Custom)s and
+    /// its statistics, such as a norm's mean and scale. That takes the inputs, the gradient of each output, and those saved tensors. It gives what
     /// [`vjp_of`](Self::vjp_of) does, and computes the rest again, from inputs that it has to read anyway.
     pub fn passes(&self, trained: &[bool]) -> [Fusion; 2] {
         let forward = self.derived("forward", trained, |pass, rest| {
@@ -144,10 +144,23 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// The products and custom results of `outputs` that `users` reach through other nodes, in the order of the former.
+/// The products, custom results and statistics of `outputs` that `users` reach through other nodes, in the order of the
+/// former. A statistic is a reduction, or an element-wise function of one before any broadcast.
 fn costly_sources(graph: &Graph, outputs: &[NodeId], mut users: Vec<NodeId>) -> Vec<NodeId> {
     let mut costly = graph.needed_by(outputs);
-    costly.retain(|&node| matches!(graph.nodes[node].op, Op::Matmul | Op::Output(_)));
+    let mut statistics = HashSet::new();
+    costly.retain(|&id| {
+        let Node { op, operands, .. } = &graph.nodes[id];
+        let is_statistic = match op {
+            Op::Reduce(..) => true,
+            Op::Cast | Op::Detach | Op::Unary(_) | Op::Binary(_) | Op::Select => {
+                operands.iter().any(|operand| statistics.contains(operand))
+            }
+            _ => false,
+        };
+        statistics.extend(is_statistic.then_some(id));
+        is_statistic || matches!(op, Op::Matmul | Op::Output(_))
+    });
     let is_costly: HashSet<_> = costly.iter().copied().collect();
     let mut reached = HashSet::new();
     while let Some(node) = users.pop() {

@@ -102,12 +102,13 @@ impl Symbolic {
         let shape = self.shape();
         let dims = dims.list(shape.len());
         let axes = with(|tracer| tracer.axes(dims.clone(), &tracer.node(tracer.id(self)?).shape));
-        let count = axes
-            .into_iter()
-            .flatten()
-            .fold(SymbolicSize::from(1), |count, axis| count * shape[axis]);
+        let mut axes = axes.unwrap_or_default();
+        axes.sort_unstable();
+        let count = axes.iter().fold(SymbolicSize::from(1), |count, &axis| count * shape[axis]);
         let (x, dtype) = self.as_wide_float();
-        (x.sum(dims) * (1.0 / Symbolic::from(count))).to(dtype)
+        let mean = (x.sum(dims) * (1.0 / Symbolic::from(count))).to(dtype);
+        with(|tracer| Ok(tracer.means.insert(tracer.id(mean)?, (tracer.id(self)?, axes))));
+        mean
     }
 
     /// The largest element, or NaN if there is one. Equal ones share the gradient.

@@ -8,6 +8,7 @@ use std::panic::Location;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::graph::{Graph, MAX_NODES, Node, NodeId, Op};
+use super::known_sums::KnownSum;
 use super::sizes::{ONE, SizeId};
 use super::{Symbolic, SymbolicSize};
 use crate::{DType, Error, ErrorKind, Result};
@@ -21,6 +22,9 @@ pub struct Tracer {
     number: u32,
     error: Option<Error>,
     pub picks: HashMap<NodeId, Pick>,
+    /// For each mean, what it averages, and over which axes in rising order.
+    pub means: HashMap<NodeId, (NodeId, Vec<usize>)>,
+    pub known_sums: HashMap<NodeId, KnownSum>,
 }
 
 /// A gather of one element from each line, as of the targets in a loss. Its gradient needs no scatter.
@@ -53,6 +57,8 @@ pub fn trace(body: impl FnOnce() -> Vec<Symbolic>) -> Result<(Graph, Vec<NodeId>
         number,
         error: None,
         picks: HashMap::new(),
+        means: HashMap::new(),
+        known_sums: HashMap::new(),
     })));
     let outputs = body();
     let mut tracer = CURRENT.take().expect("a trace ends where it began");

@@ -50,6 +50,28 @@ fn a_split_of_the_last_wave_covers_every_tile_once() {
 }
 
 #[test]
+fn clusters_cover_odd_grids_whose_pairs_do_not_all_share_a_tile() {
+    on_each_device(|device| {
+        // The wider operand is the one that is multicast.
+        for (bm, bn) in [(64, 128), (64, 32)] {
+            let tiles = Config::new().with("bm", bm).with("bn", bn).with("bk", 32);
+            let config = tiles.with("warps", 4).with("stages", 2).with("cluster", 2);
+            for [batch, rows, columns] in [[1, 3, 3], [3, 1, 3], [2, 3, 1], [1, 2, 5], [2, 3, 3]] {
+                let [m, n, k] = [rows * bm as usize - 9, columns * bn as usize - 8, 136];
+                let a = digits::<f16>(device, &[batch, m, k], 1)?;
+                let b = digits::<f16>(device, &[batch, k, n], 2)?;
+                let mut out = filled::<f32>(device, &[batch, m, n], f64::NAN)?;
+                ops::Bmm::call(&a, &b, &mut out).pin(&config).launch()?;
+                let (left, right) = (values(&a)?, values(&b)?);
+                let pairs = left.chunks(m * k).zip(right.chunks(k * n));
+                assert_same(&out, pairs.flat_map(|(a, b)| multiplied(a, b, [m, n, k])));
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn bmm_writes_every_batch() {
     on_each_device(|device| {
         let many = if on_real_gpu() || device.is_cpu() { 65537 } else { 5 };

@@ -143,9 +143,8 @@ impl<'a> Model<'a> {
             outline.settings.warps,
             shared_limit,
         )?;
-        let grid = self.schedule.scheduler.grid(&self.schedule.program, outline.cluster);
-        let clusters: f64 =
-            grid.iter().map(|extent| evaluate(extent, self.arguments) as f64).product();
+        let clusters = self.schedule.scheduler.clusters(&self.schedule.program, outline.cluster);
+        let clusters = evaluate(&clusters, self.arguments) as f64;
         let programs_for_each = clusters * outline.cluster as f64 / processors as f64;
         let whole_waves = programs_for_each.ceil();
         let concurrent = self.resident_blocks(outline, dots, &shared).min(whole_waves).max(1.0);

@@ -1,6 +1,6 @@
 //! The schedule for reductions and normalisations. The domain becomes a matrix, whose rows are what is reduced.
 //!
-//! Each reduction is a loop over the tiles of a program's rows, and one more loop writes the element-wise results. Where
+//! Reductions that do not need each other share a loop over the tiles of a program's rows, and one more loop writes the element-wise results. Where
 //! one tile covers a row, the compiler makes a single pass of them.
 //!
 //! A sum over the rows leaves a partial sum for each program, and a second `apply` adds those up. With a program for each block
@@ -17,13 +17,16 @@ use crate::any_tensor::typed;
 use crate::arrange::{along, column_count, each_row, row_count, rows};
 use crate::control::{for_each, range};
 use crate::fusion::access::Leaf;
-use crate::fusion::graph::{NodeId, Op, Reduction};
+use crate::fusion::graph::{Graph, NodeId, Op, Reduction};
 use crate::fusion::segments::{Class, Member, Segment};
 use crate::prelude::*;
 
 /// The tile of the second `apply`: so many columns, of so many programs.
 const COLUMNS: usize = 32;
 const PARTIAL_SUMS: usize = 128;
+
+/// The most reductions of one loop.
+const TOGETHER: usize = 6;
 
 pub fn schedule(parameters: &Parameters<'_>) {
     let (graph, segment) = (&parameters.plan.graph, parameters.segment);
@@ -119,20 +122,7 @@ impl Body<'_> {
 
     fn run(&self, outputs: &Outputs) {
         let parameters = self.parameters;
-        let mut known = Known::new();
-        for member in parameters.segment.members.iter().filter(|member| member.class == Class::Row)
-        {
-            let node = &parameters.plan.graph.nodes[member.node];
-            let tile = if let Op::Reduce(reduction, _) = node.op {
-                typed!(Wide, node.dtype, T => Typed::new::<T>(self.reduce(reduction, member, &known, outputs)))
-            } else {
-                let load = |leaf: &Leaf| {
-                    parameters.load(leaf, self.of_rows, |view| view.at(&[self.block]), outputs)
-                };
-                Evaluator::new(parameters, &load, &known).member(member)
-            };
-            known.insert(member.node, tile);
-        }
+        let known = self.rows(outputs);
         let (of_rows, others): (Vec<_>, Vec<_>) =
             parameters.written(outputs).partition(|(member, _)| member.class == Class::Row);
         of_rows.into_iter().for_each(|(member, out)| out.store(known[&member.node]));
@@ -157,42 +147,86 @@ impl Body<'_> {
         });
     }
 
+    fn rows(&self, outputs: &Outputs) -> Known {
+        let parameters = self.parameters;
+        let nodes = &parameters.plan.graph.nodes;
+        let mut members = by_depth(&parameters.plan.graph, parameters.segment);
+        members.retain(|(_, member)| member.class == Class::Row);
+        let reduction = |member: &Member| match nodes[member.node].op {
+            Op::Reduce(reduction, _) => Some(reduction),
+            _ => None,
+        };
+        members.sort_by_key(|&(depth, member)| (depth, reduction(member).is_none()));
+        let kind = |&(depth, member): &(usize, &Member)| {
+            (depth, reduction(member).map(|_| nodes[member.node].dtype))
+        };
+        let mut known = Known::new();
+        for alike in
+            members.chunk_by(|a, b| kind(a) == kind(b)).flat_map(|all| all.chunks(TOGETHER))
+        {
+            if let (_, Some(dtype)) = kind(&alike[0]) {
+                let all =
+                    alike.iter().filter_map(|&(_, member)| Some((reduction(member)?, member)));
+                typed!(Wide, dtype, T => self.reduce::<T>(&Vec::from_iter(all), &mut known, outputs));
+                continue;
+            }
+            for (_, member) in alike {
+                let load = |leaf: &Leaf| {
+                    parameters.load(leaf, self.of_rows, |view| view.at(&[self.block]), outputs)
+                };
+                let tile = Evaluator::new(parameters, &load, &known).member(member);
+                known.insert(member.node, tile);
+            }
+        }
+        known
+    }
+
     fn reduce<T: Number<Acc = T>>(
         &self,
-        reduction: Reduction,
-        member: &Member,
-        known: &Known,
+        members: &[(Reduction, &Member)],
+        known: &mut Known,
         outputs: &Outputs,
-    ) -> Tile<T> {
-        let identity = scalar(T::from_f64(match reduction {
-            // Adding this changes nothing, and so is left out. The result gets the usual zero.
-            Reduction::Sum => -0.0,
-            Reduction::Max => f64::NEG_INFINITY,
-            Reduction::Min => f64::INFINITY,
-        }));
-        let columns = for_each(range(0, self.tiles()), identity, |i, so_far| {
-            let terms = self.at_tile(i, known, outputs, |evaluator| evaluator.operand(member, 0));
-            let terms = terms.get::<T>().keep(self.exists(i)).or(identity);
-            match reduction {
-                Reduction::Sum => so_far + terms,
-                Reduction::Max => so_far.max(terms),
-                Reduction::Min => so_far.min(terms),
-            }
+    ) {
+        let identities: [_; TOGETHER] = std::array::from_fn(|place| {
+            scalar(T::from_f64(match members.get(place) {
+                Some((Reduction::Max, _)) => f64::NEG_INFINITY,
+                Some((Reduction::Min, _)) => f64::INFINITY,
+                // Adding this changes nothing, and so is left out. The result gets the usual zero.
+                _ => -0.0,
+            }))
         });
-        match reduction {
-            Reduction::Sum => columns.sum(-1) + 0,
-            Reduction::Max => columns.amax(-1),
-            Reduction::Min => columns.amin(-1),
+        let columns = for_each(range(0, self.tiles()), identities, |i, so_far| {
+            self.at_tile(i, known, outputs, |evaluator| {
+                let mut next = so_far;
+                for (place, (reduction, member)) in members.iter().enumerate() {
+                    let terms = evaluator.operand(member, 0).get::<T>();
+                    let terms = terms.keep(self.exists(i)).or(identities[place]);
+                    next[place] = match reduction {
+                        Reduction::Sum => so_far[place] + terms,
+                        Reduction::Max => so_far[place].max(terms),
+                        Reduction::Min => so_far[place].min(terms),
+                    };
+                }
+                next
+            })
+        });
+        for ((reduction, member), columns) in members.iter().zip(columns) {
+            let tile = match reduction {
+                Reduction::Sum => columns.sum(-1) + 0,
+                Reduction::Max => columns.amax(-1),
+                Reduction::Min => columns.amin(-1),
+            };
+            known.insert(member.node, Typed::new::<T>(tile));
         }
     }
 
-    fn at_tile(
+    fn at_tile<R>(
         &self,
         i: Sym,
         known: &Known,
         outputs: &Outputs,
-        evaluate: impl Fn(&mut Evaluator<'_>) -> AnyTile,
-    ) -> AnyTile {
+        evaluate: impl Fn(&mut Evaluator<'_>) -> R,
+    ) -> R {
         let parameters = self.parameters;
         let own = std::array::from_fn(|place| {
             let member = parameters.segment.members.get(place)?;
@@ -213,6 +247,19 @@ impl Body<'_> {
     fn exists(&self, i: Sym) -> Tile<bool> {
         self.extent.at(self.block).at(i).load().exists()
     }
+}
+
+/// The members in their order, each with the length of the longest chain of reductions that ends in it.
+fn by_depth<'a>(graph: &Graph, segment: &'a Segment) -> Vec<(usize, &'a Member)> {
+    let mut depths: Vec<(usize, &Member)> = Vec::new();
+    for member in &segment.members {
+        let is_used = |node| member.leaves.iter().flatten().any(|leaf| leaf.node == node);
+        let used = depths.iter().filter(|(_, earlier)| is_used(earlier.node));
+        let before = used.map(|&(depth, _)| depth).max().unwrap_or(0);
+        let reduces = matches!(graph.nodes[member.node].op, Op::Reduce(..));
+        depths.push((before + usize::from(reduces), member));
+    }
+    depths
 }
 
 fn by_columns<A: 'static>(view: AnyView<A>) -> AnyView<A> {

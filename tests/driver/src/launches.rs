@@ -144,7 +144,7 @@ impl Driver {
     }
 }
 
-/// Whether a launch reaches a `griddepcontrol.launch_dependents`, whose guard tests a parameter against 0.
+/// Whether a launch reaches a `griddepcontrol.launch_dependents` before its wait. A guard tests a parameter against 0.
 fn releases_early(kernel: &Kernel, words: &[u64]) -> bool {
     let instructions = || kernel.instructions.iter();
     let writer = |register: Register| {
@@ -154,7 +154,9 @@ fn releases_early(kernel: &Kernel, words: &[u64]) -> bool {
         Opcode::Parameter(index) => words[index] != 0,
         other => panic!("the release depends on {other:?}"),
     };
-    instructions().any(|instruction| {
+    let mut before_wait =
+        instructions().take_while(|instruction| instruction.opcode != Opcode::GridDependencyWait);
+    before_wait.any(|instruction| {
         instruction.opcode == Opcode::LaunchDependents && instruction.guard.is_none_or(passes)
     })
 }

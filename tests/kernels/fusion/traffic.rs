@@ -70,7 +70,7 @@ fn the_two_passes_agree_on_what_is_saved_whichever_shapes_each_has_seen() -> Res
         Fusion::new("sum_squared", move |[x]| [square.apply(&[x.sum(0)], &[x.sum(0).like()])[0]]);
     let [forward, backward] = fusion.passes(&[true]);
     let tensor = |values: &[f64]| vector(&device, values).map(AnyTensor::from);
-    assert_eq!(forward.call_variadic([&tensor(&[1.0, 2.0])?])?.len(), 2);
+    assert_eq!(forward.call_variadic([&tensor(&[1.0, 2.0])?])?.len(), 3);
     for (x, expected) in [(&[3.0][..], &[6.0][..]), (&[1.0, 4.0], &[10.0; 2])] {
         let (x, seed) = (tensor(x)?, tensor(&[1.0])?);
         let results = forward.call_variadic([&x])?;
@@ -106,8 +106,8 @@ fn a_norm_of_long_columns_is_cut_at_each_reduction_and_stores_no_temporary() -> 
     let narrow = x.cast(DType::BF16)?;
     let explanation = backward.explain([&narrow, &narrow])?;
     assert!(!explanation.contains("normalisation"), "{explanation}");
-    // Four segments read `x`, three of them its gradient too, and the last writes the result.
-    assert_eq!(moved_bytes(&explanation) / (rows * columns * 2), 8, "{explanation}");
+    // Three segments read `x`, two of them its gradient too, and the last writes the result.
+    assert_eq!(moved_bytes(&explanation) / (rows * columns * 2), 6, "{explanation}");
 
     let [dx] = backward.call([&x, &dy])?;
     let (x, dy) = (numbers(&x)?, numbers(&dy)?);
@@ -122,6 +122,30 @@ fn a_norm_of_long_columns_is_cut_at_each_reduction_and_stores_no_temporary() -> 
         places().for_each(|at| expected[at] = (dy[at] - shift - y(at) * slope) / deviation);
     }
     assert_within(&numbers(&dx)?, &expected, (1e-4, 1e-4));
+    Ok(())
+}
+
+#[test]
+fn with_saved_statistics_a_batch_norms_gradients_take_two_passes_and_cross_entropys_one()
+-> Result<()> {
+    let (device, [rows, columns]) = (Device::offline("sm_90a")?, [9001, 64]);
+    let norm = Fusion::new("norm", |[x, weight]| {
+        let wide = x.to(DType::F32);
+        let centred = wide - wide.mean(0);
+        [(centred * (centred * centred).mean(0).rsqrt() * weight).to(x.dtype())]
+    });
+    let loss = Fusion::new("loss", |[x, at]| [x.to(DType::F32).log_softmax(1).gather(1, at)]);
+    let x = AnyTensor::empty(&device, DType::BF16, [rows, columns])?;
+    let weight = AnyTensor::empty(&device, DType::BF16, [columns])?;
+    let targets = AnyTensor::empty(&device, DType::I64, [rows, 1])?;
+    for (fusion, other, is_trained, tensors) in [(norm, weight, true, 5), (loss, targets, false, 2)]
+    {
+        let [forward, backward] = fusion.passes(&[true, is_trained]);
+        let results = forward.call_variadic([&x, &other])?;
+        let explanation = backward.explain([&x, &other].into_iter().chain(&results))?;
+        assert_eq!(moved_bytes(&explanation) / (rows * columns * 2), tensors, "{explanation}");
+        assert_eq!(explanation.contains("sum"), is_trained, "{explanation}");
+    }
     Ok(())
 }
 

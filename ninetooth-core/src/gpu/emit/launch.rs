@@ -18,3 +18,11 @@ pub fn wait_for_previous<'a>(
         tile.emitter.mark(Opcode::GridDependencyWait);
     }
 }
+
+/// Lets the next launch start. After the wait, this one is the only launch that it can run beside, which any kernel
+/// that is launched as a dependent must expect. One thread of each block is enough.
+pub fn release_next(tile: &mut TileEmitter<'_>) {
+    if tile.arch.has(Feature::DependentLaunch) {
+        tile.emitter.mark(Opcode::LaunchDependents);
+    }
+}

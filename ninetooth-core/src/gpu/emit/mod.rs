@@ -64,6 +64,7 @@ fn one_program_in_each_block<'a>(mut tile: TileEmitter<'a>, plan: &'a KernelPlan
     tile.locate(&index.unravel(grid));
     tile.announce_to_cluster();
     launch::wait_for_previous(&mut tile, |tile| prefetch::at_start(tile, &plan.prefetches, &index));
+    launch::release_next(&mut tile);
     Walker::new(&mut tile, plan, Side::Consumer, None).steps(&plan.consumers.steps);
     let temporaries = Temporaries { producer: 0, consumer: tile.temporary_bytes() };
     let shared_bytes = plan.shared.consumer_temporaries + temporaries.consumer;

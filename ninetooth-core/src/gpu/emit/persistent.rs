@@ -7,14 +7,13 @@ use super::ptxas::warp_start;
 use super::sync::{PingPong, PipelineState, Side};
 use super::tile::{ThreadGroup, TileEmitter};
 use super::tile_scheduler::Progress;
-use super::tma::{TmaLoad, cluster_rank};
+use super::tma::TmaLoad;
 use super::walk::Walker;
 use super::{Emitted, launch};
 use crate::gpu::plan::smem::Temporaries;
 use crate::gpu::plan::{KernelPlan, PRODUCER_WARPS, Pipeline, Role, Step};
 use crate::gpu::thread::Operand::Immediate;
 use crate::gpu::thread::*;
-use crate::symbolic::{Expr, Var};
 use crate::target::{Feature, WARP};
 
 const WORD: Type = Type::Unsigned(32);
@@ -48,8 +47,7 @@ pub fn kernel<'a>(mut tile: TileEmitter<'a>, plan: &'a KernelPlan, producers: &'
         WARP * outline.block_warps,
         plan.shared.consumer_temporaries + temporaries.consumer,
     );
-    let count =
-        |cluster| plan.schedule.scheduler.grid(plan.program(), cluster).iter().product::<Expr>();
+    let count = |cluster| plan.schedule.scheduler.clusters(plan.program(), cluster);
     kernel.interface.persistent = true;
     kernel.interface.cluster = outline.cluster;
     kernel.interface.padding_blocks = count(outline.cluster) * outline.cluster as i64 - count(1);
@@ -93,6 +91,7 @@ fn produce<'a>(
         ),
         barrier: vec![Immediate(PRODUCER_BARRIER), active],
         may_write: TRUE,
+        shares_tiles: TRUE,
         hoists_indices: true,
     };
     let mut tile = TileEmitter::new(
@@ -150,30 +149,16 @@ fn each_program<'a>(
     let progress = Progress::prepare(&mut tile.emitter, plan);
     let mut walker = Walker::new(tile, plan, side, ping_pong);
     launch::wait_for_previous(walker.tile, |_| {});
+    if side == Side::Producer {
+        launch::release_next(walker.tile);
+    }
     let cursor = progress.start(&mut walker.tile.emitter);
     let again = walker.tile.emitter.label();
     walker.tile.emitter.mark(Opcode::Label(again));
     walker.tile.start_repeating();
-    let coordinates = cursor.coordinates(walker.tile);
-    locate(walker.tile, plan, coordinates);
+    cursor.locate(walker.tile);
     walker.steps(steps);
     cursor.advance(&mut tile.emitter, again);
-}
-
-/// Finds the block's program, from the place of its cluster. A block past the end of the grid repeats the last
-/// program, for the sake of the loads that it multicasts, and writes nothing.
-fn locate(tile: &mut TileEmitter<'_>, plan: &KernelPlan, mut coordinates: Vec<Expr>) {
-    let cluster = plan.outline.cluster;
-    if let Some(axis) = plan.schedule.scheduler.cluster_axis.filter(|_| cluster > 1) {
-        let rank = cluster_rank(&mut tile.emitter, cluster);
-        tile.bind(Var::ClusterRank, rank);
-        let last = &plan.program().grid[axis] - 1;
-        let coordinate =
-            &coordinates[axis] * cluster as i64 + Expr::index(Var::ClusterRank, cluster as i64);
-        tile.group.may_write = tile.test(&(&last - &coordinate));
-        coordinates[axis] = coordinate.minimum(last);
-    }
-    tile.locate(&coordinates);
 }
 
 fn threads(warps: usize) -> Operand {

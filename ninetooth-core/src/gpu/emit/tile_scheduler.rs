@@ -4,6 +4,7 @@
 
 use super::tile::TileEmitter;
 use super::tile_index;
+use super::tma::cluster_rank;
 use crate::gpu::plan::{Compaction, KernelPlan};
 use crate::gpu::thread::Operand::Immediate;
 use crate::gpu::thread::*;
@@ -61,7 +62,8 @@ impl<'a> Progress<'a> {
                 &[blocks, Immediate(cluster.ilog2().into())],
             )
         });
-        let count = emitter.parameter(ParameterSource::Index(grid.iter().product()), Class::B32);
+        let count = plan.schedule.scheduler.clusters(plan.program(), cluster);
+        let count = emitter.parameter(ParameterSource::Index(count), Class::B32);
         Progress { plan, grid, first, stride, count }
     }
 
@@ -83,9 +85,39 @@ impl<'a> Progress<'a> {
 }
 
 impl Cursor<'_> {
+    /// Finds the block's program. A block past the end of the grid repeats the last program, for the sake of the loads
+    /// that it multicasts, and writes nothing.
+    pub fn locate(&self, tile: &mut TileEmitter<'_>) {
+        let plan = self.progress.plan;
+        let (scheduler, grid, cluster) =
+            (&plan.schedule.scheduler, &plan.program().grid, plan.outline.cluster);
+        let rank = |tile: &mut TileEmitter<'_>| {
+            let rank = cluster_rank(&mut tile.emitter, cluster);
+            tile.bind(Var::ClusterRank, rank);
+            Expr::index(Var::ClusterRank, cluster as i64)
+        };
+        if scheduler.pairs_freely(cluster) {
+            let clusters = scheduler.clusters(plan.program(), cluster);
+            let (index, rank) = (tile_index(tile, self.in_order.into(), &[clusters]), rank(tile));
+            let (coordinates, are_neighbours) = scheduler.pair(grid, &index, &rank);
+            tile.group.may_write =
+                tile.test(&(grid.iter().product::<Expr>() - index * 2 - rank - 1));
+            tile.group.shares_tiles = tile.test(&are_neighbours);
+            return tile.locate(&coordinates);
+        }
+        let mut coordinates = self.coordinates(tile);
+        if let Some(axis) = scheduler.cluster_axis.filter(|_| cluster > 1) {
+            let last = &grid[axis] - 1;
+            let coordinate = &coordinates[axis] * cluster as i64 + rank(tile);
+            tile.group.may_write = tile.test(&(&last - &coordinate));
+            coordinates[axis] = coordinate.minimum(last);
+        }
+        tile.locate(&coordinates);
+    }
+
     /// The cluster's place in the grid. A launch has no more clusters than the whole grid has places, so without
     /// compaction each has a first one.
-    pub fn coordinates(&self, tile: &mut TileEmitter<'_>) -> Vec<Expr> {
+    fn coordinates(&self, tile: &mut TileEmitter<'_>) -> Vec<Expr> {
         let Progress { plan, ref grid, first, stride, count } = self.progress;
         let scheduler = &plan.schedule.scheduler;
         let emitter = &mut tile.emitter;

@@ -161,8 +161,21 @@ impl<'a> TmaLoad<'a> {
         let (mut start, exists) = tile_start(tile, self.access);
         let whole_map = self.whole_map(tile);
         start[1] = tile.emitter.select(Class::B32, exists, start[1], WORD.immediate(NOWHERE));
+        let shares = if self.is_multicast() { tile.group.shares_tiles } else { TRUE };
         let load_all = |tile: &mut TileEmitter<'_>| {
-            self.issue_boxes(tile, to, &start, |_, _, _| (TRUE, whole_map))
+            let whole = |tile: &mut TileEmitter<'_>, multicast| {
+                self.issue_boxes(tile, to, &start, multicast, |_, _, _| (TRUE, whole_map))
+            };
+            if shares == TRUE {
+                return whole(tile, self.is_multicast());
+            }
+            let [together, done] = [(); 2].map(|()| tile.emitter.label());
+            tile.emitter.branch_if(shares, together);
+            tile.region(|tile| whole(tile, false));
+            tile.emitter.branch_if(TRUE, done);
+            tile.emitter.mark(Opcode::Label(together));
+            tile.region(|tile| whole(tile, true));
+            tile.emitter.mark(Opcode::Label(done));
         };
         let Some(last_rows) = self.access.rows_of_last_box(self.box_rows) else {
             load_all(tile);
@@ -175,6 +188,9 @@ impl<'a> TmaLoad<'a> {
         let present_rows = present.iter().fold(ZERO, |sum, &rows| emitter.indexed(sum, rows, 1));
         let part = emitter.indexed(present[0], present_rows, self.layout.rows() + 1);
         let is_ragged = emitter.compare(Comparison::Less, WORD, present_rows, all_rows);
+        // Blocks that multicast must agree on what they skip, so both forget what they have loaded apart.
+        let part = emitter.select(Class::B32, shares, part, WORD.immediate(-1));
+        let is_ragged = emitter.and(is_ragged, shares);
         let has_zeros = to.history.record(emitter, part, to.stages);
         let skips_zeros = emitter.and(is_ragged, has_zeros);
         emitter.branch_if(skips_zeros, partly);
@@ -183,7 +199,7 @@ impl<'a> TmaLoad<'a> {
         tile.emitter.mark(Opcode::Label(partly));
         tile.region(|tile| {
             let last_map = tensor_map(tile, self.access, self.layout, last_rows, false);
-            self.issue_boxes(tile, to, &start, |emitter, panel, first_row| {
+            self.issue_boxes(tile, to, &start, self.is_multicast(), |emitter, panel, first_row| {
                 let end = emitter.offset(first_row, self.box_rows);
                 let has_rows = emitter.compare(Comparison::Less, WORD, first_row, present[panel]);
                 let is_whole = emitter.compare(Comparison::LessEqual, WORD, end, present[0]);
@@ -192,6 +208,10 @@ impl<'a> TmaLoad<'a> {
         });
         tile.emitter.mark(Opcode::Label(done));
         tile.emitter.select(Class::B32, skips_zeros, present_rows, all_rows)
+    }
+
+    fn is_multicast(&self) -> bool {
+        self.block_rows < self.layout.rows()
     }
 
     fn whole_map(&self, tile: &mut TileEmitter<'_>) -> Operand {
@@ -222,21 +242,22 @@ impl<'a> TmaLoad<'a> {
         present
     }
 
-    /// Issues this block's boxes. `choose` gets the panel and the row at which one starts, and gives whether it is
+    /// Issues the tile's boxes, or with `multicast` this block's share of them. `choose` gets the panel and the row at which one starts, and gives whether it is
     /// wanted, and its tensor map.
     fn issue_boxes(
         &self,
         tile: &mut TileEmitter<'_>,
         to: Destination,
         start: &[Operand],
+        multicast: bool,
         choose: impl Fn(&mut Emitter, usize, Operand) -> (Operand, Operand),
     ) {
         let issuer = is_issuer(tile, self.outline);
         let emitter = &mut tile.emitter;
-        let multicast = self.block_rows < self.layout.rows();
+        let rows = if multicast { self.block_rows } else { self.layout.rows() };
         let to_block = !multicast && tile.arch.has(Feature::TmaToBlock);
         let rank = if multicast { cluster_rank(emitter, self.outline.cluster) } else { ZERO };
-        for row_in_share in (0..self.block_rows).step_by(self.box_rows) {
+        for row_in_share in (0..rows).step_by(self.box_rows) {
             let first_row = emitter.indexed(Immediate(row_in_share as u64), rank, self.block_rows);
             let in_first_panel = emitter.indexed(to.address, first_row, self.layout.row_bytes);
             let row = emitter.indexed(start[1], first_row, 1);

@@ -1,8 +1,10 @@
 //! The order in which persistent blocks take programs, chosen from which programs load the same tiles.
 //!
 //! A block takes tile indices `block`, `block + blocks` and so on, and the scheduler maps each to a place in the
-//! grid. With clusters, both the blocks and the grid are counted in clusters. Where the device decides how many
-//! tiles exist along an axis, the indices count only those: see [`Compaction`].
+//! grid. Where the device decides how many tiles exist along an axis, the indices count only those: see [`Compaction`].
+//!
+//! With clusters, both the blocks and the grid are counted in clusters, and an odd axis is padded. A GEMM needs no
+//! padding: see [`TileScheduler::pair`].
 
 use super::pipelines::{Pipeline, PipelinedLoad};
 use super::slice::slice;
@@ -22,6 +24,8 @@ pub struct TileScheduler {
     /// back of the grid, so that where work grows along an axis, each pair adds up to the same.
     pub has_uneven_programs: bool,
     pub compaction: Option<Compaction>,
+    /// Whether any two programs can be a cluster, since all have the same trip counts.
+    pairs_freely: bool,
 }
 
 /// The program does nothing unless it is among the first `count` along an axis, as over a jagged dimension.
@@ -43,12 +47,18 @@ impl TileScheduler {
         pipelines: &mut [Pipeline],
     ) -> TileScheduler {
         let sharing = Sharing::new(program, producer);
-        let scheduler = TileScheduler {
+        let mut scheduler = TileScheduler {
             cluster_axis: sharing.cluster_axis(pipelines),
             group_m: sharing.group_m(pipelines),
             has_uneven_programs: sharing.trip_counts_differ(),
             compaction: sharing.compaction(producer),
+            pairs_freely: false,
         };
+        let rank = program.grid.len();
+        scheduler.pairs_freely = scheduler.cluster_axis.is_some_and(|axis| axis + 2 >= rank)
+            && scheduler.group_m.is_some()
+            && scheduler.compaction.is_none()
+            && (0..rank).all(|axis| program.grid[axis].is(1) || sharing.is_in_lockstep(axis));
         let in_loops = pipelines.iter_mut().filter(|pipeline| pipeline.in_loop);
         for load in in_loops.flat_map(|pipeline| &mut pipeline.loads) {
             let is_shared =
@@ -58,7 +68,40 @@ impl TileScheduler {
         scheduler
     }
 
-    /// The grid, counted in clusters.
+    /// Whether the blocks of a cluster get their programs from [`pair`](Self::pair).
+    pub fn pairs_freely(&self, cluster: usize) -> bool {
+        self.pairs_freely && cluster == 2
+    }
+
+    /// How many clusters' worth of programs there are.
+    pub fn clusters(&self, program: &Program, cluster: usize) -> Expr {
+        match self.pairs_freely(cluster) {
+            true => program.grid.iter().product::<Expr>().ceil_div(2),
+            false => self.grid(program, cluster).iter().product(),
+        }
+    }
+
+    /// The program of the block that has a `rank` in the cluster with a tile index, and a test of whether the other
+    /// block's is its neighbour along the cluster's axis.
+    ///
+    /// The two take consecutive programs of a walk that steps along that axis first. Where the axis is odd, a few pairs
+    /// thus share no tile, and each block loads its own. Padding would add a row of programs, and often a wave.
+    pub fn pair(&self, grid: &[Expr], index: &Expr, rank: &Expr) -> (Vec<Expr>, Expr) {
+        let last = grid.iter().product::<Expr>().maximum(1) - 1;
+        let is_across = self.cluster_axis == Some(grid.len() - 1);
+        let group_m = self.group_m.unwrap_or(2);
+        let group = if is_across { CONCURRENT_PROGRAMS as usize / group_m } else { group_m };
+        let mut grid = grid.to_vec();
+        let rows = grid.len() - 2;
+        grid[rows..].rotate_left(is_across.into());
+        let own = (index * 2 + rank).minimum(&last);
+        let Grouped { mut coordinates, row_in_group, height } = grouped(&grid, group.max(2), &own);
+        coordinates[rows..].rotate_left(is_across.into());
+        let first = row_in_group - rank;
+        (coordinates, first.minimum(height - &first - 2).minimum(last - index * 2 - 1))
+    }
+
+    /// The grid, counted in padded clusters.
     pub fn grid(&self, program: &Program, cluster: usize) -> Vec<Expr> {
         let mut grid = program.grid.clone();
         self.cluster_axis.iter().for_each(|&axis| grid[axis] = grid[axis].ceil_div(cluster as i64));
@@ -103,25 +146,34 @@ impl TileScheduler {
         cluster: usize,
         index: &Expr,
     ) -> Vec<Expr> {
-        let (Some(group_m), [outer @ .., rows, columns]) = (self.group_m, grid) else {
+        let (Some(group_m), [outer @ .., _, _]) = (self.group_m, grid) else {
             return index.unravel(grid);
         };
-        let group_m = if self.cluster_axis == Some(first_axis + outer.len()) {
-            group_m / cluster
-        } else {
-            group_m
-        };
-        let group_m = rows.bounded(1, group_m as i64);
-        let columns = columns.maximum(1);
-        let mut coordinates = index.unravel(&[outer, &[rows * &columns]].concat());
-        let in_matrix = coordinates.pop().unwrap_or_default();
-        let first_row = in_matrix.floor_div(&group_m * &columns) * &group_m;
-        let in_group = in_matrix.modulo(&group_m * &columns);
-        // The last group may have fewer rows.
-        let height = (rows - &first_row).bounded(1, group_m);
-        coordinates.extend([first_row + in_group.modulo(&height), in_group.floor_div(height)]);
-        coordinates
+        let is_of_clusters = self.cluster_axis == Some(first_axis + outer.len());
+        grouped(grid, if is_of_clusters { group_m / cluster } else { group_m }, index).coordinates
     }
+}
+
+/// A place in a grid whose last two axes are walked in groups of rows, a column at a time.
+struct Grouped {
+    coordinates: Vec<Expr>,
+    row_in_group: Expr,
+    /// Of the group. The last may have fewer rows than the others.
+    height: Expr,
+}
+
+fn grouped(grid: &[Expr], group_m: usize, index: &Expr) -> Grouped {
+    let (outer, matrix) = grid.split_at(grid.len() - 2);
+    let (rows, columns) = (&matrix[0], matrix[1].maximum(1));
+    let group_m = rows.bounded(1, group_m as i64);
+    let mut coordinates = index.unravel(&[outer, &[rows * &columns]].concat());
+    let in_matrix = coordinates.pop().unwrap_or_default();
+    let first_row = in_matrix.floor_div(&group_m * &columns) * &group_m;
+    let in_group = in_matrix.modulo(&group_m * &columns);
+    let height = (rows - &first_row).bounded(1, group_m);
+    let row_in_group = in_group.modulo(&height);
+    coordinates.extend([first_row + &row_in_group, in_group.floor_div(&height)]);
+    Grouped { coordinates, row_in_group, height }
 }
 
 /// Finds out what programs that are neighbours in the grid have in common.
@@ -231,7 +283,7 @@ impl<'a> Sharing<'a> {
 
     /// The axis along which multicast saves the most.
     ///
-    /// Multicast needs equal trip counts. Where the axis is odd, a padding block also recomputes its
+    /// Multicast needs equal trip counts. A padding block also recomputes its
     /// neighbour's tile with its stores masked, so the program may not read what it writes.
     fn cluster_axis(&self, pipelines: &[Pipeline]) -> Option<usize> {
         let function = &self.program.function;
@@ -239,15 +291,16 @@ impl<'a> Sharing<'a> {
             let access = statement.op.access().filter(|_| !statement.results.is_empty());
             access.is_some_and(|access| function.writes(access.tensor))
         });
-        let in_lockstep = |axis| {
-            self.producer.iter().all(|statement| {
-                statement.op.blocks().is_empty() || !self.varies(&statement.op, axis)
-            })
-        };
         let saved = |axis| self.shared_bytes(pipelines, axis, PipelinedLoad::can_multicast);
         let axes = (0..self.program.grid.len()).rev();
-        axes.filter(|&axis| !reads_its_output && in_lockstep(axis) && saved(axis) > 0)
+        axes.filter(|&axis| !reads_its_output && self.is_in_lockstep(axis) && saved(axis) > 0)
             .max_by_key(|&axis| saved(axis))
+    }
+
+    /// Whether the producers of all programs along an axis take the same branches, and loop as often.
+    fn is_in_lockstep(&self, axis: usize) -> bool {
+        let mut ops = self.producer.iter().map(|statement| &statement.op);
+        ops.all(|op| op.blocks().is_empty() || !self.varies(op, axis))
     }
 
     fn trip_counts_differ(&self) -> bool {

@@ -81,6 +81,8 @@ pub struct ThreadGroup {
     pub barrier: Vec<Operand>,
     /// A predicate on all their stores and atomics.
     pub may_write: Operand,
+    /// Whether the other block of the cluster needs the same tiles of the loads that are multicast.
+    pub shares_tiles: Operand,
     /// Whether the terms of an index that stay the same in a loop are summed apart, so that they can be hoisted.
     /// That costs registers, and pays where the threads do little but compute addresses.
     pub hoists_indices: bool,
@@ -96,7 +98,13 @@ pub struct Fragment {
 impl ThreadGroup {
     pub fn whole_block(emitter: &mut Emitter) -> ThreadGroup {
         let thread = emitter.special(Special::ThreadIndex);
-        ThreadGroup { thread, barrier: Vec::new(), may_write: TRUE, hoists_indices: false }
+        ThreadGroup {
+            thread,
+            barrier: Vec::new(),
+            may_write: TRUE,
+            shares_tiles: TRUE,
+            hoists_indices: false,
+        }
     }
 }
 
