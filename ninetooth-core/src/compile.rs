@@ -7,7 +7,10 @@ use crate::gpu::plan::{KernelPlan, Schedule};
 use crate::gpu::thread::{Kernel, verify};
 use crate::gpu::{emit, ptx};
 use crate::ir::{IndexWidth, Program};
-use crate::passes::{Exchange, MemoryOrder, in_series, legalise, pair_iterations, split_k, spread};
+use crate::passes::{
+    Exchange, MemoryOrder, in_series, legalise, narrow_repeated_loads, pair_iterations, split_k,
+    spread,
+};
 use crate::specialise::{Binding, Facts, specialise};
 use crate::target::WARP;
 use crate::trace::Trace;
@@ -35,7 +38,8 @@ pub fn programs(trace: &Trace, facts: &Facts, config: &ConfigValues) -> Vec<Prog
         let program = in_series(ordered.unwrap_or(program), serial);
         if unroll > 1 { pair_iterations(&program) } else { program }
     };
-    shared_out.unwrap_or_else(|| whole.into_iter().map(restructure).collect())
+    let programs = shared_out.unwrap_or_else(|| whole.into_iter().map(restructure).collect());
+    programs.into_iter().map(narrow_repeated_loads).collect()
 }
 
 /// The warps of each program. Those with `dot`s, or else the largest tile, have the config's. Any other has as near to

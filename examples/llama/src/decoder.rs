@@ -2,14 +2,16 @@
 
 use ninetooth::ops::{self, Sampling, alloc};
 use ninetooth::prelude::*;
-use ninetooth::{Graph, Result};
+use ninetooth::{Graph, Result, Stream};
 
 use crate::model::{Batch, Model};
 
 pub struct Decoder {
     step: Graph,
     tokens: Tensor<i64>,
-    started: bool,
+    /// The host reads a copy of the tokens on this stream, while the next step runs on the other.
+    reader: Stream,
+    copy: Tensor<i64>,
     pub steps: usize,
 }
 
@@ -94,16 +96,21 @@ impl Decoder {
             ops::sample(&logits, &seeds, sampling, &mut batch.tokens)?;
             advance(&mut batch.positions, &mut batch.slots, &mut batch.lengths, &mut seeds)
         })?;
+        let mut copy = Tensor::empty(device, [prompts.len()])?;
+        ops::copy(&batch.tokens, &mut copy)?;
         device.synchronize()?;
-        Ok(Decoder { step, tokens: batch.tokens, started: false, steps: 0 })
+        Ok(Decoder { step, tokens: batch.tokens, reader: device.new_stream()?, copy, steps: 0 })
     }
 
-    pub fn next(&mut self) -> Result<Vec<u32>> {
-        if std::mem::replace(&mut self.started, true) {
+    /// The next token of each sequence. Unless that is the `last`, the step after it has begun by then.
+    pub fn next(&mut self, last: bool) -> Result<Vec<u32>> {
+        self.reader.scope(|_| ops::copy(&self.tokens, &mut self.copy))?;
+        if !last {
             self.step.replay()?;
             self.steps += 1;
         }
-        Ok(self.tokens.to_vec()?.into_iter().map(|token| token as u32).collect())
+        let tokens = self.reader.scope(|_| self.copy.to_vec())?;
+        Ok(tokens.into_iter().map(|token| token as u32).collect())
     }
 }
 

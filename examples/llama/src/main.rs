@@ -88,9 +88,9 @@ fn generate<T: Float>(options: &Options, device: &Device) -> Result<()> {
     let mut first = Printer { encoder: encoder.as_ref(), shown: 0 };
     let mut have_ended = vec![false; texts.len()];
     let start = Instant::now();
-    for _ in 0..options.tokens {
-        for ((text, has_ended), token) in texts.iter_mut().zip(&mut have_ended).zip(decoder.next()?)
-        {
+    for left in (0..options.tokens).rev() {
+        let tokens = decoder.next(left == 0)?;
+        for ((text, has_ended), token) in texts.iter_mut().zip(&mut have_ended).zip(tokens) {
             *has_ended |= encoder.is_some() && config.eos_token_id.contains(token);
             text.extend((!*has_ended).then_some(token));
         }
@@ -99,6 +99,7 @@ fn generate<T: Float>(options: &Options, device: &Device) -> Result<()> {
         }
         first.show(&texts[0], false)?;
     }
+    device.synchronize()?;
     let steps_per_second = decoder.steps as f64 / start.elapsed().as_secs_f64();
     first.show(&texts[0], true)?;
     texts[1..].iter().try_for_each(|text| Printer { shown: 0, ..first }.show(text, true))?;

@@ -20,6 +20,7 @@ mod order;
 mod peel;
 mod private_tables;
 mod promote;
+mod repeated_loads;
 mod serial;
 mod split_k;
 mod spread;
@@ -32,6 +33,7 @@ use std::borrow::Cow;
 
 pub use memory_order::MemoryOrder;
 pub use private_tables::private_entries;
+pub use repeated_loads::narrow_repeated_loads;
 pub use serial::in_series;
 pub use split_k::{split_k, splittable};
 pub use spread::{Exchange, spread};

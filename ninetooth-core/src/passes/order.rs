@@ -2,23 +2,27 @@
 //!
 //! A `dot` whose result is then worked on element by element would leave the tensor cores idle meanwhile. So the
 //! next such `dot` is issued right after it, if it needs nothing of that work. Only two go together, since each
-//! holds an accumulator in registers. The gradient of attention has such a pair: the scores, and those of `dO`.
+//! holds an accumulator in registers, and none where those are full. The gradient of attention has such a pair: the scores, and those of `dO`.
 
 use rustc_hash::FxHashSet;
 
-use crate::ir::{Block, Function, Op, Statement, Value};
+use crate::ir::{Block, Function, Op, Statement, TileType, Value};
+
+/// What is left of a multiprocessor's 65,536 registers for accumulators.
+const MOST_ACCUMULATED: usize = 56 << 10;
 
 /// `written` says for each tensor whether the program writes it.
 pub fn issue_dots_early(function: &mut Function, written: &[bool]) {
     let zeros =
         function.statements().into_iter().filter(|statement| statement.op == Op::Constant(0));
     let zeros = zeros.map(|statement| statement.results[0]).collect();
-    Orderer { zeros, written }.block(&mut function.body);
+    Orderer { zeros, written, types: &function.types }.block(&mut function.body);
 }
 
 struct Orderer<'a> {
     zeros: FxHashSet<Value>,
     written: &'a [bool],
+    types: &'a [TileType],
 }
 
 impl Orderer<'_> {
@@ -32,7 +36,11 @@ impl Orderer<'_> {
             .collect();
         let mut rest = &places[..];
         while let &[first, second, ..] = rest {
-            let is_paired = self.move_last_to_front(&mut block.statements[first..=second]);
+            let results = [first, second].map(|place| block.statements[place].results[0]);
+            let held =
+                block.parameters.iter().chain(&results).map(|it| self.types[it.0].elements());
+            let is_paired = held.sum::<usize>() <= MOST_ACCUMULATED
+                && self.move_last_to_front(&mut block.statements[first..=second]);
             rest = &rest[if is_paired { 2 } else { 1 }..];
         }
     }

@@ -2,6 +2,8 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool, CUstream};
@@ -9,15 +11,18 @@ use ninetooth_core::Result;
 
 use super::{Entered, check};
 
-/// The freed bytes that the pool keeps, so that allocating outputs and scratch rarely needs the operating
-/// system.
-const RELEASE_THRESHOLD: u64 = 1 << 30;
+/// The pool keeps between this and twice this many freed bytes, so that allocating outputs and scratch rarely needs the
+/// operating system.
+const KEPT: u64 = 1 << 30;
 
 /// A private memory pool, since the settings of the device's default pool belong to the application.
 pub struct Pool {
     context: Arc<CudaContext>,
     /// Null if the device does not support pools.
     handle: CUmemoryPool,
+    in_use: AtomicU64,
+    /// The driver's release threshold. That counts the bytes in use too, and so must follow them.
+    threshold: AtomicU64,
 }
 
 // SAFETY: the driver's objects may be used from any thread.
@@ -40,7 +45,12 @@ const _: () = assert!(size_of::<PoolProperties>() == size_of::<sys::CUmemPoolPro
 impl Pool {
     pub fn new(context: &Arc<CudaContext>) -> Result<Pool> {
         let _entered = Entered::new(context)?;
-        let mut pool = Pool { context: context.clone(), handle: ptr::null_mut() };
+        let mut pool = Pool {
+            context: context.clone(),
+            handle: ptr::null_mut(),
+            in_use: 0.into(),
+            threshold: 0.into(),
+        };
         if context.has_async_alloc() {
             let properties = PoolProperties {
                 allocation_type: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as i32,
@@ -49,19 +59,10 @@ impl Pool {
                 location: context.cu_device(),
                 reserved: [0; 9],
             };
-            let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-            let mut threshold = RELEASE_THRESHOLD;
             // SAFETY: the pointers are to locals of the types that the driver reads.
-            unsafe {
-                check(
-                    "making a memory pool",
-                    sys::cuMemPoolCreate(&mut pool.handle, (&raw const properties).cast()),
-                )?;
-                check(
-                    "making a memory pool",
-                    sys::cuMemPoolSetAttribute(pool.handle, attribute, (&raw mut threshold).cast()),
-                )?;
-            }
+            let status =
+                unsafe { sys::cuMemPoolCreate(&mut pool.handle, (&raw const properties).cast()) };
+            check("making a memory pool", status)?;
         }
         Ok(pool)
     }
@@ -79,10 +80,26 @@ impl Pool {
         if status != sys::CUresult::CUDA_SUCCESS {
             check(&format!("allocating {bytes} bytes"), status)?;
         }
+        self.follow(self.in_use.fetch_add(bytes as u64, Relaxed) + bytes as u64);
         Ok(address)
     }
 
-    pub fn free(&self, stream: CUstream, address: u64) {
+    /// Moves the release threshold, if it is too far from the bytes in use. A failure would only cost speed.
+    fn follow(&self, in_use: u64) {
+        let is_near = (in_use + KEPT..=in_use + 2 * KEPT).contains(&self.threshold.load(Relaxed));
+        if !is_near && !self.handle.is_null() {
+            let mut threshold = in_use + KEPT + KEPT / 2;
+            self.threshold.store(threshold, Relaxed);
+            let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+            // SAFETY: the pool is alive, and the pointer is to a local of the type that the driver reads.
+            unsafe {
+                sys::cuMemPoolSetAttribute(self.handle, attribute, (&raw mut threshold).cast())
+            };
+        }
+    }
+
+    pub fn free(&self, stream: CUstream, address: u64, bytes: usize) {
+        self.follow(self.in_use.fetch_sub(bytes as u64, Relaxed).saturating_sub(bytes as u64));
         // SAFETY: the address came from `allocate`, and this stream follows all work on it.
         unsafe {
             if self.handle.is_null() {

@@ -182,9 +182,9 @@ impl Queue for Stream {
     }
 
     /// A failure here means that the context is lost, which the next call reports.
-    fn free(&self, address: u64, _: usize) {
+    fn free(&self, address: u64, bytes: usize) {
         if let Ok((stream, _entered)) = self.enter() {
-            self.context.pool.free(stream, address);
+            self.context.pool.free(stream, address, bytes);
         }
     }
 

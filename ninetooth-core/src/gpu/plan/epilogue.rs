@@ -16,6 +16,7 @@ use super::tma::{NoTma, TMA_ALIGNMENT, TmaAccess};
 use crate::element::DType;
 use crate::ir::{Access, AtomicOp, Block, Contiguity, Op, Statement, StatementId, Value};
 use crate::layout::{LANE_BITS, Layout, LinearMap, Points, Spread, SwizzledLayout, bits};
+use crate::symbolic::{Expr, Symbol, Var};
 
 /// The most bytes of a subtile.
 pub const SUBTILE_BYTES: usize = 2048;
@@ -103,12 +104,12 @@ impl Epilogues {
             NoTmaStore::Masked,
         )?;
         // TMA stores are not ordered with the accesses of threads.
-        let statements = program.function.statements();
-        let accesses = statements.iter().filter_map(|statement| statement.op.access());
-        require(
-            accesses.filter(|other| other.tensor == access.tensor).count() == 1,
-            NoTmaStore::OtherAccess,
-        )?;
+        let may_meet = |other: &&Statement| match (&other.op, other.op.access()) {
+            (_, Some(own)) if other.id == statement.id || own.tensor != access.tensor => false,
+            (Op::Store(own, _), _) => !are_apart(access, own),
+            (_, own) => own.is_some(),
+        };
+        require(!program.function.statements().iter().any(may_meet), NoTmaStore::OtherAccess)?;
 
         let ty = program.function.ty(value);
         let size = ty.dtype.size();
@@ -140,6 +141,21 @@ impl Epilogues {
         }));
         outcome
     }
+}
+
+/// Whether all the elements of one access come before all those of another, along some dimension of their tensor.
+fn are_apart(a: &Access, b: &Access) -> bool {
+    let renamed = |symbol: &Symbol| match symbol.var {
+        Var::Element(axis) => Some(Expr::symbol(Var::Local(axis), &symbol.lower, &symbol.upper)),
+        _ => None,
+    };
+    let varies = |expr: &Expr| expr.mentions(|var| matches!(var, Var::Counter(_) | Var::Value(_)));
+    a.coordinates.iter().zip(&b.coordinates).any(|(a, b)| {
+        let distance = b.substitute(&renamed) - a;
+        !varies(&distance)
+            && [&distance - 1, -&distance - 1].iter().any(Expr::is_non_negative)
+            && !a.mentions(|var| matches!(var, Var::Counter(_)))
+    })
 }
 
 /// A store of a matrix.
@@ -253,7 +269,7 @@ impl fmt::Display for NoTmaStore {
                 "which elements are stored depends on more than the tensor's edges"
             }
             NoTmaStore::Scatters => "it stores through a tile of indices",
-            NoTmaStore::OtherAccess => "the `apply` accesses the tensor elsewhere too",
+            NoTmaStore::OtherAccess => "the `apply` loads from the tensor too, or another of its stores may overlap this one",
             NoTmaStore::Layout => {
                 "the tile is too small for each warp to hold a rectangle of its own"
             }

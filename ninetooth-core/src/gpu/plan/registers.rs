@@ -61,19 +61,25 @@ pub fn accumulator_limits(threads: &Expr) -> [Expr; 2] {
 }
 
 /// About how many registers a consumer needs. Two `dot`s are live at once, since their iterations overlap. Of any
-/// more, only the running sums are, with two other results and one computed operand.
+/// more, only the running sums are, with two other results and one computed operand. Results that are added to
+/// a sum before the next `dot` take turns in the same registers.
 pub fn needed_with_dots(schedule: &Schedule, dots: &Dots, warps: usize) -> f64 {
     let function = &schedule.program.function;
     let definitions = function.definitions();
     let (mut sums, mut results, mut operands) = (0.0, Vec::new(), Vec::new());
+    let mut passing: f64 = 0.0;
     for dot in dots.iter() {
         let [accumulator, operand] = needed_for(function, dot);
         match definitions[dot.addend.0] {
+            Some(Op::Constant(_)) if is_added_at_once(schedule, dot) => {
+                passing = passing.max(accumulator)
+            }
             Some(Op::Constant(_)) => results.push(accumulator),
             _ => sums += accumulator,
         }
         operands.push(operand);
     }
+    results.push(passing);
     let largest = |mut counts: Vec<f64>, kept: usize| {
         counts.sort_by(|a, b| b.total_cmp(a));
         counts.iter().take(kept).sum::<f64>()
@@ -83,6 +89,27 @@ pub fn needed_with_dots(schedule: &Schedule, dots: &Dots, warps: usize) -> f64 {
         ..=2 => 32.0 + sums + largest(results, 2) + largest(operands, 2),
         _ => 24.0 + sums + largest(results, 2) + largest(operands, 1),
     }
+}
+
+/// Whether a `dot`'s result only goes, element by element, into what its loop carries, and before any other `dot`.
+fn is_added_at_once(schedule: &Schedule, dot: &Dot) -> bool {
+    let in_body = |body: &Block| {
+        let mut later = body.statements.iter().skip_while(|it| it.id != dot.statement).skip(1);
+        let mut value = dot.result;
+        while !body.yields.contains(&value) {
+            let ends =
+                |it: &&Statement| matches!(it.op, Op::Dot { .. }) || it.uses().contains(&value);
+            match later.find(ends) {
+                Some(Statement { op: Op::Map(..), results, .. }) if schedule.uses[value.0] == 1 => {
+                    value = results[0]
+                }
+                _ => return false,
+            }
+        }
+        true
+    };
+    let statements = schedule.program.function.statements();
+    statements.iter().flat_map(|statement| statement.op.blocks()).any(in_body)
 }
 
 /// One thread's share of the matrices that a loop carries.
