@@ -13,6 +13,7 @@ pub mod log;
 pub mod trace;
 
 pub mod config;
+pub mod parallel;
 pub mod passes;
 pub mod specialise;
 

@@ -162,6 +162,47 @@ fn division_is_the_same_for_literals_constexpr_sizes_and_loaded_values() {
 }
 
 #[test]
+fn dividing_a_row_by_one_number_rounds_as_ieee_says() {
+    #[kernel]
+    fn divide(
+        #[shape(m, 512)] x: &Tensor<f32>,
+        #[shape(m)] divisors: &Tensor<f32>,
+        #[shape(m, 512)] out: &mut Tensor<f32>,
+    ) {
+        apply(
+            (x.tile((1, 512)).squeeze(1), divisors, out.tile((1, 512)).squeeze(1)),
+            |x, by, out| {
+                out.store(x.load() / by.load());
+            },
+        );
+    }
+    let mut random = generator(7);
+    let mut near = |exponent: i32| (random.random_range(1.0..2.0) * 2f64.powi(exponent)) as f32;
+    let mut divisors = vec![0.0, -3.0, f32::INFINITY, f32::NAN, f32::MAX, 2f32.next_down()];
+    divisors.extend([-140, -126, -125, -30, 0, 30, 124, 125].map(&mut near));
+    // A warp decides for a whole row, so each row keeps to one magnitude.
+    let exponents = [-149, -127, -110, -101, -100, -95, -3, 0, 2, 100, 126, 127];
+    let (mut numerators, mut by) = (Vec::new(), Vec::new());
+    for (&divisor, exponent) in divisors.iter().flat_map(|it| exponents.map(|own| (it, own))) {
+        numerators.extend((0..508).map(|at| near(exponent) * [1.0, -1.0][at % 2]));
+        numerators.extend([0.0, -0.0, f32::NAN, if exponent == 2 { f32::INFINITY } else { 0.0 }]);
+        by.push(divisor);
+    }
+    on_each_device(|device| {
+        let x = Tensor::from_slice(device, [by.len(), 512], &numerators)?;
+        let mut out = Tensor::empty(device, x.shape())?;
+        let divisors = Tensor::from_slice(device, [by.len()], &by)?;
+        Divide::call(&x, &divisors, &mut out).pin(&Config::new().with("warps", 1)).launch()?;
+        for (at, got) in out.to_vec()?.into_iter().enumerate() {
+            let (x, by) = (numerators[at], by[at / 512]);
+            let is_same = got.to_bits() == (x / by).to_bits() || got.is_nan() && (x / by).is_nan();
+            assert!(is_same, "{x:e} / {by:e} gave {got:e}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn nan_wins_every_min_and_max() {
     on_each_target(|device| {
         for place in 0..5 {

@@ -11,7 +11,7 @@ use crate::config::{ConfigValues, LaunchSettings};
 use crate::gpu::plan::{Outline, Schedule};
 use crate::ir::{IndexWidth, Program};
 use crate::passes::legalise_dots;
-use crate::{Arch, Error, Hash, Result, Target, compile, error};
+use crate::{Arch, Error, Hash, Result, Target, compile, error, parallel};
 
 /// Configs whose largest tile is smaller than this are tried only if there are no others.
 const MIN_TILE: i64 = 16;
@@ -29,6 +29,9 @@ const UNROLL_SPEEDUP: f64 = 1.1;
 /// this many microseconds.
 const NEAR_BOUND: f64 = 1.3;
 const LAUNCH: f64 = 2.5;
+
+/// Specialising programs of this many values in all takes longer than starting a thread.
+const VALUES_FOR_A_THREAD: usize = 500;
 
 /// A config, and the cost model's guess at its time in microseconds.
 pub struct Ranked {
@@ -91,20 +94,25 @@ impl Space<'_> {
 
     /// Adds configs, among which those with the same programs are side by side.
     fn rank_all(&self, configs: &[ConfigValues], sample: &Sample, ranking: &mut Ranking) {
-        for alike in configs.chunk_by(|a, b| {
+        let groups = Vec::from_iter(configs.chunk_by(|a, b| {
             a.tunables == b.tunables && a.settings.restructuring() == b.settings.restructuring()
-        }) {
+        }));
+        let values: usize = self.trace.applies.iter().map(|it| it.function.types.len()).sum();
+        let threads = groups.len() * values / VALUES_FOR_A_THREAD;
+        let mut specialised = parallel::map(&groups, threads, |alike| {
             let programs = compile::programs(self.trace, &self.binding.facts, &alike[0]);
             let mut alike = alike.to_vec();
             alike.retain(|config| !self.is_spread(config) || self.holds_parts(&programs, config));
             let text: Vec<_> = programs.iter().map(ToString::to_string).collect();
-            if !alike.is_empty() && ranking.seen.insert(Hash::of(&text)) {
-                for outcome in self.rank_alike(&programs, &alike, sample) {
-                    match outcome {
-                        Ok(ranked) => ranking.ranked.push(ranked),
-                        Err(error) => ranking.refusal = Some(error),
-                    }
-                }
+            (Hash::of(&text), programs, alike)
+        });
+        specialised.retain(|(hash, _, alike)| !alike.is_empty() && ranking.seen.insert(*hash));
+        let rank =
+            |(_, programs, alike): &(_, Vec<_>, Vec<_>)| self.rank_alike(programs, alike, sample);
+        for outcome in parallel::map(&specialised, threads, rank).into_iter().flatten() {
+            match outcome {
+                Ok(ranked) => ranking.ranked.push(ranked),
+                Err(error) => ranking.refusal = Some(error),
             }
         }
     }

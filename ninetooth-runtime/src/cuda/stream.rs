@@ -55,7 +55,7 @@ impl Stream {
             raw,
             context: context.handle.clone(),
             adopted,
-            thread: (raw == PER_THREAD).then(Thread::current),
+            thread: (raw == PER_THREAD).then(|| Thread::current(&context.handle)),
             last_event: OnceLock::new(),
         });
         let mut streams = lock(&context.streams);

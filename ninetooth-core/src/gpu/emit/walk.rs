@@ -129,6 +129,7 @@ impl<'a, 't> Walker<'a, 't> {
                     .for_each(|pipeline| self.pipelines[pipeline].wait_again(tile));
                 tile.emitter.mark(Opcode::Matrix(Matrix::WgmmaWait(pending)));
             }
+            Step::FinishArithmetic => super::ptxas::scheduling_barrier(tile),
             Step::PrepareOperands(statement) => {
                 drop(mma::prepare_operands(tile, &plan.dots[statement]))
             }

@@ -10,6 +10,7 @@ use super::layouts::Layouts;
 use super::mma::{Dot, Dots, Operand, OperandSource};
 use super::outline::{Outline, Overlap, skew_under};
 use super::pipelines::Pipeline;
+use super::registers::is_added_at_once;
 use super::require;
 use super::schedule::Schedule;
 use super::steps::{Loop, Step};
@@ -98,6 +99,15 @@ impl Planner<'_> {
     }
 
     fn issue(&mut self, dot: &Dot) {
+        let previous = self.steps.iter().rev().find_map(|step| match step {
+            Step::Mma { statement, in_place: None } => Some(&self.dots[*statement]),
+            _ => None,
+        });
+        let takes_turns =
+            |dot: &Dot| dot.kind == MmaKind::Wgmma && is_added_at_once(self.schedule, dot);
+        if previous.is_some_and(takes_turns) && takes_turns(dot) && self.in_flight.is_empty() {
+            self.steps.push(Step::FinishArithmetic);
+        }
         self.steps.push(Step::Mma { statement: dot.statement, in_place: self.in_place(dot) });
         if dot.kind == MmaKind::Wgmma {
             self.note_in_flight(dot, dot.result, None);

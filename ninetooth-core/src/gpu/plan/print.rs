@@ -328,6 +328,7 @@ impl Printer<'_> {
             Step::WaitMma { pending, .. } => {
                 format!("wait for all but {}", counted(*pending, "MMA group"))
             }
+            Step::FinishArithmetic => "finish the element-wise work".to_owned(),
             Step::PrepareOperands(statement) => {
                 format!("prepare the operands of {}", self.name(*statement))
             }

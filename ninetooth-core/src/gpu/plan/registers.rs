@@ -92,7 +92,7 @@ pub fn needed_with_dots(schedule: &Schedule, dots: &Dots, warps: usize) -> f64 {
 }
 
 /// Whether a `dot`'s result only goes, element by element, into what its loop carries, and before any other `dot`.
-fn is_added_at_once(schedule: &Schedule, dot: &Dot) -> bool {
+pub(super) fn is_added_at_once(schedule: &Schedule, dot: &Dot) -> bool {
     let in_body = |body: &Block| {
         let mut later = body.statements.iter().skip_while(|it| it.id != dot.statement).skip(1);
         let mut value = dot.result;

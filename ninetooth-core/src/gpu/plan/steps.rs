@@ -84,6 +84,8 @@ pub enum Step {
         pending: usize,
         pinned_by: Option<usize>,
     },
+    /// Ends the element-wise work so far, so that the next `dot` can have the registers of the last one's result.
+    FinishArithmetic,
     /// Converts what a `dot` takes from registers. That may need a barrier, so it comes before a ping-pong wait.
     PrepareOperands(StatementId),
     /// Keeps the left operand of a skewed `dot` for the next iteration.

@@ -3,12 +3,12 @@
 //! On a GPU, each candidate is a graph of launches. On the CPU, a candidate runs only its first programs,
 //! and its time is scaled up.
 
+use std::slice;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
-use std::{iter, panic, slice, thread};
 
-use ninetooth_core::Result;
 use ninetooth_core::config::ConfigValues;
+use ninetooth_core::{Result, parallel};
 
 use super::agreement::{Comparison, Extent};
 use super::buffers::{MAX_SETS, TuningBuffers};
@@ -189,36 +189,20 @@ impl Race<'_, '_> {
     ) -> Vec<Result<Prepared>> {
         let Tuner { device, trace, binding, .. } = *self.tuner;
         let progress = &self.progress;
-        let next = AtomicUsize::new(0);
         let ready = AtomicUsize::new(0);
-        let compile = |index: usize| {
-            let variant = device.0.variant(trace, &binding.facts, &configs[index]);
+        // Only the driver's compiler is slow.
+        let deadline = deadline.filter(|_| self.tuner.is_on_real_gpu());
+        let compile = |config: &ConfigValues| {
+            let is_late = deadline.is_some_and(|deadline| Instant::now() > deadline);
+            (!is_late || ready.load(Ordering::Relaxed) < 2).then_some(())?;
+            let variant = device.0.variant(trace, &binding.facts, config);
             let demand = Demand::Trial(max_instructions);
             let prepared = device.0.prepare(&variant, &binding.values, demand);
             ready.fetch_add(usize::from(prepared.is_ok()), Ordering::Relaxed);
             progress.advance();
-            (index, prepared)
+            Some(prepared)
         };
-        // Only the driver's compiler is slow.
-        let deadline = deadline.filter(|_| self.tuner.is_on_real_gpu());
-        let take_next = || {
-            let is_late = deadline.is_some_and(|deadline| Instant::now() > deadline);
-            let may_start = !is_late || ready.load(Ordering::Relaxed) < 2;
-            may_start.then(|| next.fetch_add(1, Ordering::Relaxed)).filter(|&it| it < configs.len())
-        };
-        let work = || iter::from_fn(take_next).map(compile).collect::<Vec<_>>();
-        let threads = thread::available_parallelism().map_or(1, usize::from).min(configs.len());
-        let mut compiled = thread::scope(|scope| {
-            let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
-            let helpers: Vec<_> = (1..threads).filter_map(spawn).collect();
-            let mut compiled = work();
-            for helper in helpers {
-                compiled.extend(helper.join().unwrap_or_else(|cause| panic::resume_unwind(cause)));
-            }
-            compiled
-        });
-        compiled.sort_by_key(|(index, _)| *index);
-        compiled.into_iter().map(|(_, prepared)| prepared).collect()
+        parallel::map(configs, usize::MAX, compile).into_iter().map_while(|it| it).collect()
     }
 
     fn candidate<'c>(

@@ -32,6 +32,13 @@ impl TileEmitter<'_> {
         {
             return self.map_in_pairs(operator, dtype, [a, b]);
         }
+        // Beside `dot`s, a branch would keep the arithmetic from being sunk between the stores.
+        if let (Operator::Div, DType::F32, [a, b]) = (operator, dtype, operands)
+            && a.len() > 1
+            && !self.program.function.has_dot()
+        {
+            return self.divide_floats(a, b);
+        }
         let pair = match (operator, dtype) {
             (Operator::Convert(DType::F8E4M3), _) => Some(Type::E4M3x2),
             (Operator::Convert(DType::F8E5M2), _) => Some(Type::E5M2x2),

@@ -8,6 +8,7 @@ mod atomic;
 mod bit_fields;
 mod carried;
 mod convert;
+mod division;
 mod global;
 mod hazards;
 mod index;
