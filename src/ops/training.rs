@@ -16,7 +16,7 @@ const LEAST_CHUNK: usize = 256;
 /// `x` is `[tokens, hidden]`, and `weight` is `[vocabulary, hidden]`. `losses` gets one for each token, which is 0 if its
 /// target is out of range. The gradients are those of their sum times `scale`. That of `x` is written, and that of `weight`
 /// is **added** to `d_weight`, which may be of a wider type.
-pub fn linear_cross_entropy<T: Float, I: Integer, U: Float>(
+pub fn linear_cross_entropy<T: Float, I: Integer, U: Float + Atomic>(
     x: &Tensor<T>,
     weight: &Tensor<T>,
     targets: &Tensor<I>,
@@ -39,6 +39,7 @@ pub fn linear_cross_entropy<T: Float, I: Integer, U: Float>(
     let chunk = (x.len() / vocabulary.max(1) / LEAST_CHUNK).max(1) * LEAST_CHUNK;
     // Rows that start at multiples of 16 bytes keep TMA, whatever the vocabulary.
     let logits = Tensor::empty(x.device(), [chunk.min(tokens), vocabulary.next_multiple_of(16)])?;
+    let has_tma = x.device().properties().compute_capability >= Some((9, 0));
     for first in (0..tokens).step_by(chunk) {
         let own = first..tokens.min(first + chunk);
         let x = x.slice(0, own.clone())?;
@@ -51,7 +52,7 @@ pub fn linear_cross_entropy<T: Float, I: Integer, U: Float>(
             &mut losses.slice(0, own.clone())?,
         )?;
         mm(&logits, weight, &mut dx.slice(0, own)?)?;
-        add_product(&logits.transpose(0, 1)?, &x, d_weight)?;
+        add_product(&logits.transpose(0, 1)?, &x, has_tma, d_weight)?;
     }
     Ok(())
 }
@@ -88,14 +89,21 @@ fn into_gradient<T: Float, I: Integer>(
     });
 }
 
+/// TMA makes an atomic addition in the background, while the next tile is multiplied. Each element gets only one.
 #[kernel]
-fn add_product<T: Float, U: Float>(
+fn add_product<T: Float, U: Float + Atomic>(
     #[shape(m, k)] a: &Tensor<T>,
     #[shape(k, n)] b: &Tensor<T>,
+    #[constexpr] has_tma: bool,
     #[shape(m, n)] sums: &mut Tensor<U>,
 ) {
     apply(matrix_product(a, b, sums), |a, b, sums| {
-        sums.store(accumulate_dots(a, b, sums.shape()).to::<U::Acc>() + sums.load().to::<U::Acc>());
+        let product = accumulate_dots(a, b, sums.shape());
+        if has_tma {
+            sums.atomic_add(product);
+        } else {
+            sums.store(product.to::<U::Acc>() + sums.load().to::<U::Acc>());
+        }
     });
 }
 

@@ -21,7 +21,8 @@ pub fn add_kernels_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
             (q, k, v, query_offsets, key_offsets, most_queries, causal, scale, out, lse);
         jagged_attention_backward: [q: Float, query_offsets: Index]
             (q, k, v, result, lse, d_result, query_offsets, key_offsets, most_queries, causal, scale, dq, dk, dv);
-        linear_cross_entropy: [x: Float, targets: Index, d_weight: Float] (x, weight, targets, scale, d_weight, losses, dx);
+        linear_cross_entropy: [x: Float, targets: Index, d_weight: [f16, bf16, f32, f64]]
+            (x, weight, targets, scale, d_weight, losses, dx);
         embedding_backward: [d_out: Float, ids: Index, d_weight: [f16, bf16, f32, f64]] (ids, d_out, d_weight);
         adamw: [values: Float] (values, gradient, mean, mean_square, step, rate, beta_1, beta_2, eps, weight_decay);
     }
@@ -116,7 +117,7 @@ fn jagged_attention_backward<T: Float, I: Integer>(
 }
 
 /// The outputs that may be allocated come last.
-fn linear_cross_entropy<T: Float, I: Integer, U: Float>(
+fn linear_cross_entropy<T: Float, I: Integer, U: Float + ninetooth::Atomic>(
     x: &Tensor<T>,
     weight: &Tensor<T>,
     targets: &Tensor<I>,

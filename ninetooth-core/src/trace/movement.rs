@@ -17,6 +17,9 @@ const MAX_UNDECIDED_AXES: usize = 4;
 const MAX_MOVED_UNMERGED: usize = 1024;
 const FEW_CONDITIONS: usize = 8;
 
+/// The most causes of one condition that stay apart, so that a second reshape can count as one with the first.
+const MAX_RESHAPED_CAUSES: usize = 32;
+
 /// About the most kinds of cause that a sort tells apart.
 const MAX_SORTED_KINDS: usize = 8;
 
@@ -207,7 +210,10 @@ impl Tracer {
                 refine(self, cause, moved)
             };
             let mut causes: Vec<_> = causes.iter().flat_map(&mut move_cause).collect();
-            if causes.len() > 4 * movement.shape.len() {
+            // Merged causes forget what they were before a reshape.
+            let remembers = causes.iter().any(|cause| cause.before_reshape.is_some());
+            if causes.len() > if remembers { MAX_RESHAPED_CAUSES } else { 4 * movement.shape.len() }
+            {
                 causes = self.by_kind(causes);
             }
             conditions.push(Condition { holds, causes: causes.into(), derived: *derived });

@@ -20,8 +20,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         dx, d_weight = ctx.saved_tensors
         if torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph():
             return dx * seed, d_weight * seed, None
-        # A copy would be as large as the weight.
-        return dx.mul_(seed), d_weight.mul_(seed), None
+        # A copy would be as large as the weight, and `mul_` by a tensor has no vectors.
+        torch._foreach_mul_([dx, d_weight], seed.to(dx.dtype))
+        return dx, d_weight, None
 
 
 def linear_cross_entropy_sum(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
