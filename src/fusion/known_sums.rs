@@ -31,27 +31,41 @@ struct Terms {
 /// `x.sum(axes)`.
 pub fn sum(x: Symbolic, axes: &[usize]) -> Symbolic {
     let Terms { summed, rest } = split(x, axes, DEPTH).unwrap_or(Terms::whole(x));
-    add(summed, rest.map(|rest| factored_sum(rest, axes, DEPTH))).unwrap_or(0.into())
+    let of_rest = rest.map(|rest| {
+        // A sum of a narrow type could overflow without its factor.
+        let depth = if rest.dtype() == widened(rest.dtype()) { DEPTH } else { 0 };
+        let (varying, factor) = factored(rest, axes, depth);
+        let sum = varying.sum(Vec::from_iter(axes.iter().map(|&axis| axis as isize)));
+        factor.map_or(sum, |factor| sum * factor)
+    });
+    add(summed, of_rest).unwrap_or(0.into())
 }
 
-/// Takes the factors that are constant along the axes out of a sum, which then need not wait for them.
-fn factored_sum(x: Symbolic, axes: &[usize], depth: usize) -> Symbolic {
-    let factored = || {
-        let Node { op, operands, .. } = with(|tracer| Ok(tracer.node(tracer.id(x)?).clone()))?;
-        let depth = depth.checked_sub(1)?;
-        let inner = |side: usize| factored_sum(Symbolic { node: operands[side], ..x }, axes, depth);
-        match op {
-            Op::Unary(Unary::Neg) => Some(-inner(0)),
-            Op::Binary(Binary::Mul) => (0..2).find_map(|side| {
-                let factor = with(|tracer| Ok(tracer.constant_along(operands[1 - side], axes)))??;
-                Some(inner(side) * factor)
-            }),
-            _ => None,
+/// A product as what varies along the axes, and any factor that does not. A sum need not wait for that factor, and sums that
+/// differ only in it become one.
+fn factored(x: Symbolic, axes: &[usize], depth: usize) -> (Symbolic, Option<Symbolic>) {
+    let node = with(|tracer| Ok(tracer.node(tracer.id(x)?).clone())).filter(|_| depth > 0);
+    let Some(Node { op, operands, .. }) = node else { return (x, None) };
+    let inner = |side: usize| factored(Symbolic { node: operands[side], ..x }, axes, depth - 1);
+    let constant = |side: usize| with(|tracer| Ok(tracer.constant_along(operands[side], axes)))?;
+    let times = |a: Option<Symbolic>, b| a.into_iter().chain(b).reduce(|a, b| a * b);
+    match op {
+        Op::Unary(Unary::Neg) => {
+            let (varying, factor) = inner(0);
+            (varying, times(factor, Some((-1).into())))
         }
-    };
-    // A sum of a narrow type could overflow without its factor.
-    let factored = (x.dtype() == widened(x.dtype())).then(factored).flatten();
-    factored.unwrap_or_else(|| x.sum(Vec::from_iter(axes.iter().map(|&axis| axis as isize))))
+        Op::Binary(Binary::Mul) => match (0..2).find(|&side| constant(side).is_some()) {
+            Some(side) => {
+                let (varying, factor) = inner(1 - side);
+                (varying, times(factor, constant(side)))
+            }
+            None => {
+                let [(a, of_a), (b, of_b)] = [0, 1].map(inner);
+                times(of_a, of_b).map_or((x, None), |factor| (a * b, Some(factor)))
+            }
+        },
+        _ => (x, None),
+    }
 }
 
 /// `None` if no term's sum is known.

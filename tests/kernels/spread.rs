@@ -269,3 +269,38 @@ fn a_block_size_that_a_kernel_bounds_stays_within_its_bound() -> Result<()> {
     assert!(configs[0].get("splits").or(configs[0].get("spread")).is_some(), "{}", configs[0]);
     Ok(())
 }
+
+#[test]
+fn narrow_and_wide_results_cross_a_cluster() {
+    #[kernel]
+    fn extremes(
+        #[shape(m, _)] x: &Tensor<i8>,
+        #[shape(m)] least: &mut Tensor<i8>,
+        #[shape(m)] sums: &mut Tensor<f64>,
+    ) {
+        apply((rows(x), each_row(least), each_row(sums)), |x, least, sums| {
+            let x = x.at(0).load();
+            least.store(x.amin(-1));
+            sums.store((x.to::<f64>() + 1e-9).sum(-1));
+        });
+    }
+    on_each_device(|device| {
+        let x: Vec<_> = (0..3 * 1000).map(|at: i32| (at * 37 % 101 - at / 100) as i8).collect();
+        let x = Tensor::from_slice(device, [3, 1000], &x)?;
+        let all = lines(&x, Some(1))?;
+        in_each_way(
+            (device, &mut (Tensor::empty(device, [3])?, Tensor::empty(device, [3])?)),
+            (whole_rows(2), 2),
+            |config, (least, sums)| Extremes::call(&x, least, sums).pin(config).launch(),
+            |(least, sums)| {
+                let exact = Vec::from_iter(all.iter().map(|row| row.iter().sum::<f64>() + 1e-6));
+                assert_within(&values(sums)?, &exact, (0.0, 1e-8));
+                assert_and_spoil(sums, exact)?;
+                assert_and_spoil(
+                    least,
+                    all.iter().map(|row| row.iter().copied().fold(0.0, f64::min)),
+                )
+            },
+        )
+    });
+}

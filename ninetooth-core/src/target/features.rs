@@ -34,7 +34,7 @@ pub enum Feature {
     /// A TMA load can name its destination as `.shared::cta`. With `.shared::cluster`, sm_120 makes a call into
     /// the driver's runtime for each load.
     TmaToBlock,
-    /// Clusters of blocks, which meet at barriers and reach each other's shared memory.
+    /// Clusters of blocks, which store to each other's shared memory with `st.async`.
     Clusters,
     /// Clusters of blocks that share TMA loads by multicast.
     Multicast,

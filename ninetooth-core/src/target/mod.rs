@@ -85,7 +85,11 @@ impl Arch {
 
     /// The target without what a driver for this version of CUDA, such as 12040, cannot compile.
     pub fn for_driver(self, version: u32) -> Arch {
-        let too_new = [(12040, Feature::Fp8MmaSync), (12010, Feature::VectorReduction)];
+        let too_new = [
+            (12040, Feature::Fp8MmaSync),
+            (12010, Feature::VectorReduction),
+            (12010, Feature::Clusters),
+        ];
         let missing = too_new.into_iter().filter(|&(first_version, _)| version < first_version);
         Arch {
             features: missing
@@ -95,10 +99,10 @@ impl Arch {
     }
 
     /// The PTX version of a module. Only one that needs to asks for a newer driver than its target does.
-    pub fn ptx_version(self, uses_fp8: bool, reduces_vectors: bool) -> &'static str {
+    pub fn ptx_version(self, uses_fp8: bool, needs_ptx_8_1: bool) -> &'static str {
         match self.capability {
             89 if uses_fp8 => "8.4",
-            90 if reduces_vectors => "8.1",
+            90 if needs_ptx_8_1 => "8.1",
             _ => self.ptx_version,
         }
     }

@@ -105,7 +105,6 @@ fn plain(parts: &[&str], words: &mut Vec<&str>) -> Option<Opcode> {
         [access @ ("ld" | "st"), space, ..] => {
             let space = match space {
                 "shared" => Space::Shared,
-                "shared::cluster" => Space::SharedCluster,
                 "relaxed" => Space::GlobalRelaxed,
                 _ => Space::Global,
             };
@@ -243,6 +242,7 @@ fn transfer(name: &str, words: &mut Vec<&str>) -> Option<Transfer> {
         ["mov", _] if last_names_map => TensorMapParameter(numbered("map", words.pop()?)?),
         ["cvta", ..] => TensorMapGeneric,
         ["prefetch", _] => PrefetchTensorMap,
+        ["st", "async", ..] => StoreAsync,
         ["mapa", ..] => Mapa,
         ["barrier", _, "arrive"] => ClusterArrive,
         ["barrier", _, "arrive", "relaxed"] => ClusterArriveRelaxed,

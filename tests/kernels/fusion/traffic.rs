@@ -144,7 +144,11 @@ fn with_saved_statistics_a_batch_norms_gradients_take_two_passes_and_cross_entro
         let results = forward.call_variadic([&x, &other])?;
         let explanation = backward.explain([&x, &other].into_iter().chain(&results))?;
         assert_eq!(moved_bytes(&explanation) / (rows * columns * 2), tensors, "{explanation}");
-        assert_eq!(explanation.contains("sum"), is_trained, "{explanation}");
+        assert_eq!(
+            explanation.matches("sum").count(),
+            2 * usize::from(is_trained),
+            "{explanation}"
+        );
     }
     Ok(())
 }

@@ -66,6 +66,7 @@ fn one_program_in_each_block<'a>(mut tile: TileEmitter<'a>, plan: &'a KernelPlan
     launch::wait_for_previous(&mut tile, |tile| prefetch::at_start(tile, &plan.prefetches, &index));
     launch::release_next(&mut tile);
     Walker::new(&mut tile, plan, Side::Consumer, None).steps(&plan.consumers.steps);
+    tile.wait_for_cluster();
     let temporaries = Temporaries { producer: 0, consumer: tile.temporary_bytes() };
     let shared_bytes = plan.shared.consumer_temporaries + temporaries.consumer;
     let mut kernel = tile.emitter.finish(WARP * plan.outline.block_warps, shared_bytes);

@@ -17,7 +17,7 @@ use std::ops::Range;
 use super::epilogue::{Epilogue, SUBTILE_BYTES};
 use super::mma::{Dot, Dots, OperandSource};
 use super::schedule::Schedule;
-use crate::ir::{Home, Program, StatementId, Value};
+use crate::ir::{Home, Program, StatementId, Storage, Value};
 use crate::layout::SWIZZLE_PERIOD;
 use crate::target::MmaKind;
 use crate::{Result, ensure};
@@ -37,6 +37,7 @@ const RESERVED_BYTES: usize = 34 << 10;
 const PING_PONG_BYTES: usize = 4 * MBARRIER_BYTES;
 
 /// The bytes that a program's tensors have in each block's shared memory, from its start. Most have none.
+/// That of a cluster ends with an mbarrier.
 pub fn tensor_places(program: &Program) -> impl Iterator<Item = Range<usize>> {
     program.tensors.iter().scan(0, |end, storage| {
         let shape = match storage.home {
@@ -46,9 +47,15 @@ pub fn tensor_places(program: &Program) -> impl Iterator<Item = Range<usize>> {
         };
         let elements: usize = shape.iter().map(|size| size.offset() as usize).product();
         let start = *end;
-        *end += (elements * storage.dtype.size()).next_multiple_of(16);
+        let mbarrier = if storage.home == Home::Cluster { MBARRIER_BYTES } else { 0 };
+        *end += (elements * slot_bytes(storage) + mbarrier).next_multiple_of(16);
         Some(start..*end)
     })
+}
+
+/// The bytes of an element in shared memory. `st.async` writes no less than a word.
+pub fn slot_bytes(storage: &Storage) -> usize {
+    storage.dtype.size().max(if storage.home == Home::Cluster { 4 } else { 1 })
 }
 
 /// Where the pipelines are. Offsets are in bytes.

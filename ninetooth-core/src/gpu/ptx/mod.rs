@@ -36,7 +36,7 @@ pub fn print(name: &str, kernels: &[&Kernel], arch: Arch, line_info: bool) -> Mo
         name.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
     let version = arch.ptx_version(
         kernels.iter().any(|kernel| kernel.uses_fp8()),
-        kernels.iter().any(|kernel| kernel.reduces_vectors()),
+        kernels.iter().any(|kernel| kernel.reduces_vectors() || kernel.stores_in_cluster()),
     );
     let mut text = format!(".version {version}\n.target {arch}\n.address_size 64\n");
     if kernels.iter().any(|kernel| kernel.needs_whole_program(arch)) {
@@ -313,8 +313,7 @@ macro_rules! suffixes {
 
 suffixes! {
     Space {
-        Global => ".global", GlobalRelaxed => ".relaxed.gpu.global", Shared => ".shared",
-        SharedCluster => ".shared::cluster"
+        Global => ".global", GlobalRelaxed => ".relaxed.gpu.global", Shared => ".shared"
     }
     AtomicKind {
         Add => ".add", Min => ".min", Max => ".max", And => ".and", Or => ".or", Xor => ".xor",

@@ -133,6 +133,9 @@ pub fn transfer(transfer: Transfer, result: &str, sources: &[String]) -> String 
         PrefetchTensorMap => format!("prefetch.tensormap [{a}]"),
         FenceProxyAsync => "fence.proxy.async.shared::cta".into(),
         Mapa => format!("mapa.shared::cluster.u32 {result}, {a}, {b}"),
+        StoreAsync => format!(
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [{a}], {b}, [{c}]"
+        ),
         ClusterArrive => "barrier.cluster.arrive".into(),
         ClusterArriveRelaxed => "barrier.cluster.arrive.relaxed".into(),
         ClusterWait => "barrier.cluster.wait".into(),

@@ -224,18 +224,6 @@ impl Cluster<'_> {
             let shared = &mut self.shared[this_warp.block];
             return shared.write(address, size, bits, agent, &this_warp.clock);
         }
-        if space == Space::SharedCluster {
-            let rank = (address / RANK_STRIDE).wrapping_sub(1) as usize;
-            // Only a barrier can have told this warp that the block has started.
-            let is_running = (0..self.warps.len()).any(|other| {
-                self.warps[other].block == rank
-                    && this_warp.clock.time_of(shared::threads_of(other)) > 0
-                    && self.next_instruction(other).is_some()
-            });
-            ensure!(is_running, Internal, "the block of rank {rank} may not be running");
-            let shared = &mut self.shared[rank];
-            return shared.write(address % RANK_STRIDE, size, bits, agent, &this_warp.clock);
-        }
         let (allocation, start) = self.global.find(address)?;
         allocation.write(
             start,

@@ -121,6 +121,7 @@ impl Cluster<'_> {
                 ensure!(alive, Internal, "the cluster has no running block of rank {rank}");
                 self.arrive(warp, rank, inputs[0] % RANK_STRIDE, 0)?;
             }
+            StoreAsync => self.store_async(warp, inputs)?,
             MbarrierWait { .. } => {
                 let index = self.find_mbarrier(block, inputs[0])?;
                 let agent = self.tracked_by(index).number;
@@ -199,6 +200,29 @@ impl Cluster<'_> {
         barrier.pending_bytes += bytes as i64;
         barrier.arrived.join(&self.warps[warp].clock);
         barrier.complete_phase_if_due();
+        Ok(())
+    }
+
+    fn store_async(&mut self, warp: usize, inputs: &[u64]) -> Result<()> {
+        let rank = (inputs[0] / RANK_STRIDE).wrapping_sub(1) as usize;
+        let clock = &self.warps[warp].clock;
+        // Only a barrier can have told this warp that the block has started.
+        let is_running = (0..self.warps.len()).any(|other| {
+            self.warps[other].block == rank
+                && clock.time_of(threads_of(other)) > 0
+                && self.next_instruction(other).is_some()
+        });
+        ensure!(is_running, Internal, "the block of rank {rank} may not be running");
+        ensure!(
+            inputs[2] / RANK_STRIDE == rank as u64 + 1,
+            Internal,
+            "the mbarrier is in another block"
+        );
+        let barrier = self.find_mbarrier(rank, inputs[2] % RANK_STRIDE)?;
+        let by = Agent { asynchronous: false, ..self.tracked_by(barrier) };
+        self.shared[rank].write(aligned(inputs[0] % RANK_STRIDE, 4)?, 4, inputs[1], by, clock)?;
+        self.mbarriers[barrier].pending_bytes -= 4;
+        self.mbarriers[barrier].complete_phase_if_due();
         Ok(())
     }
 

@@ -11,16 +11,19 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Whether its MMAs are known to be slower as relocatable code, which is what the driver's linker
+    /// Whether it is known to be slower as relocatable code, which is what the driver's linker
     /// makes. There a call follows the ABI: ptxas waits for each `wgmma` in turn, and moves the accumulators
-    /// of `mma.sync` to callee-saved registers or to the stack.
+    /// of `mma.sync` to callee-saved registers or to the stack. A row that is held across its divisions
+    /// takes a quarter more registers.
     pub fn needs_whole_program(&self, arch: Arch) -> bool {
         let has_wgmma = self.has(|opcode| opcode == Opcode::Matrix(Matrix::WgmmaCommit));
         let has_mma = self.has(|opcode| matches!(opcode, Opcode::Matrix(Matrix::MmaSync(_))));
         // Before sm_90 the warp barriers of any pipeline are calls, in its innermost loop.
         let suffers = has_wgmma
             || !arch.has(Feature::InlineWarpSync) && (has_mma || self.interface.persistent);
-        suffers && self.makes_calls(arch)
+        let divisions = self.instructions.iter().filter(|it| it.opcode == Opcode::Div && it.ty.is_float());
+        let divides_rows = divisions.count() >= 32 && self.has(|opcode| opcode == Opcode::ShuffleXor);
+        (suffers || divides_rows) && self.makes_calls(arch)
     }
 
     /// Whether its relocatable code may spill where that of a whole program would not. The linker also
@@ -57,6 +60,10 @@ impl Kernel {
         self.instructions.iter().any(|instruction| {
             instruction.opcode == Opcode::ReduceAdd && instruction.sources.len() > 2
         })
+    }
+
+    pub fn stores_in_cluster(&self) -> bool {
+        self.has(|opcode| opcode == Opcode::Transfer(Transfer::StoreAsync))
     }
 
     fn has(&self, test: impl Fn(Opcode) -> bool) -> bool {

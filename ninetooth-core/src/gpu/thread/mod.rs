@@ -194,8 +194,6 @@ pub enum Space {
     /// Global memory that other threads may be writing.
     GlobalRelaxed,
     Shared,
-    /// The shared memory of any block of the cluster, at an address from [`Transfer::Mapa`].
-    SharedCluster,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -309,9 +307,7 @@ impl Instruction {
             (Opcode::MulAddWide, 2) => Type::Signed(64),
             (Opcode::Shl | Opcode::Shr, 1) => Type::Unsigned(32),
             (Opcode::Select, 2) => Type::Predicate,
-            (Opcode::Load(memory) | Opcode::Store(memory), 0)
-                if matches!(memory.space, Space::Shared | Space::SharedCluster) =>
-            {
+            (Opcode::Load(memory) | Opcode::Store(memory), 0) if memory.space == Space::Shared => {
                 Type::Bits(32)
             }
             (Opcode::SharedAdd, 0) => Type::Bits(32),

@@ -63,6 +63,9 @@ pub enum Transfer {
     /// Maps a shared address to the same location in the block of the cluster that has the given
     /// rank.
     Mapa,
+    /// `st.async`: stores a word in any block of the cluster, and counts its bytes at an mbarrier there. The sources are
+    /// the address, the word and the mbarrier. Both addresses come from [`Mapa`](Self::Mapa).
+    StoreAsync,
     /// It has release semantics, so this thread's remote arrivals have landed before any block of
     /// the cluster exits.
     ClusterArrive,

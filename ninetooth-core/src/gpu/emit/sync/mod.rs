@@ -12,25 +12,9 @@ pub use pipeline::{HeldStages, PipelineState, Side};
 use super::tile::TileEmitter;
 use crate::gpu::thread::Operand::Immediate;
 use crate::gpu::thread::*;
-use crate::target::{Feature, WARP};
+use crate::target::WARP;
 
 const WORD: Type = Type::Unsigned(32);
-
-/// Waits until the phase with this parity has ended. Where a wait spins, it sleeps between tries if `is_long`.
-fn wait(tile: &mut TileEmitter<'_>, mbarrier: Operand, parity: Operand, is_long: bool) {
-    let suspend = tile.arch.has(Feature::MbarrierTryWait);
-    let emitter = &mut tile.emitter;
-    let again = emitter.label();
-    let ended = emitter.register(Class::Predicate);
-    emitter.mark(Opcode::Label(again));
-    let test = Opcode::Transfer(Transfer::MbarrierWait { suspend });
-    emitter.emit(TRUE, test, Type::Predicate, &[ended], &[mbarrier, parity]);
-    let waits = emitter.not(ended.into());
-    if is_long && !suspend {
-        emitter.transfer(waits, Transfer::Nanosleep, &[]);
-    }
-    emitter.branch_if(waits, again);
-}
 
 /// Each warp arrives once at an mbarrier, in each of so many blocks of the cluster. Lane `i` goes to block `i`.
 fn arrive_once_for_warp(

@@ -2,7 +2,7 @@
 //!
 //! Each warpgroup has an mbarrier, whose phase ends when all warps of the one before have arrived.
 
-use super::{WORD, arrive_once_for_warp, wait};
+use super::{WORD, arrive_once_for_warp};
 use crate::gpu::emit::ptxas::warp_start;
 use crate::gpu::emit::tile::TileEmitter;
 use crate::gpu::plan::smem::MBARRIER_BYTES;
@@ -55,7 +55,7 @@ impl PingPong {
 
     pub fn wait(&self, tile: &mut TileEmitter<'_>) {
         let parity = self.parity;
-        wait(tile, self.mbarrier, parity.into(), false);
+        tile.wait_for_phase(self.mbarrier, parity.into(), false);
         tile.emitter.emit(
             TRUE,
             Opcode::Xor,

@@ -7,7 +7,7 @@
 //!
 //! Both sides go round the stages in order, and flip the parity that they wait for each time they wrap around.
 
-use super::{WORD, arrive_once_for_warp, wait};
+use super::{WORD, arrive_once_for_warp};
 use crate::gpu::emit::tile::TileEmitter;
 use crate::gpu::plan::smem::{MBARRIER_BYTES, Stages};
 use crate::gpu::plan::{KernelPlan, Pipeline};
@@ -132,7 +132,7 @@ impl<'a> PipelineState<'a> {
         let full = address(mbarriers, 2 * MBARRIER_BYTES);
         let awaited = emitter.offset(full, if is_producer { MBARRIER_BYTES } else { 0 });
         // Producers are usually ahead, and their spinning would take issue slots from the consumers.
-        wait(tile, awaited, self.parity.into(), is_producer);
+        tile.wait_for_phase(awaited, self.parity.into(), is_producer);
 
         let emitter = &mut tile.emitter;
         let parity = emitter.variable(Class::B32, self.parity.into()).into();
@@ -197,7 +197,7 @@ impl<'a> PipelineState<'a> {
     /// Waits for the current stage again, which passes at once. ptxas lifts the wait for a `wgmma` above all the work
     /// that is meant to run beside it, unless a loop comes between them, and this is the cheapest loop.
     pub fn wait_again(&self, tile: &mut TileEmitter<'_>) {
-        wait(tile, self.current.full, self.current.parity, false);
+        tile.wait_for_phase(self.current.full, self.current.parity, false);
     }
 }
 

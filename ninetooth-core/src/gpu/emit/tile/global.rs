@@ -9,7 +9,7 @@ use super::{Fragment, TileEmitter};
 use crate::element::DType;
 use crate::gpu::plan::AccessLayout;
 use crate::gpu::thread::*;
-use crate::ir::{Access, Contiguity, Statement};
+use crate::ir::{Access, Contiguity, Home, Statement};
 use crate::layout::{LinearMap, bits};
 use crate::symbolic::Expr;
 
@@ -98,6 +98,9 @@ impl<'a> TileEmitter<'a> {
     ) {
         let dtype = self.program.tensors[access.tensor].dtype;
         let (vectors, guards) = self.vectors(statement, access, layout, true);
+        if self.program.tensors[access.tensor].home == Home::Cluster {
+            return self.send(access, &layout.layout, &vectors, registers);
+        }
         let elements_of = |vector: &Vector| {
             vector.registers.iter().map(|&register| registers[register]).collect::<Vec<_>>()
         };
@@ -163,7 +166,7 @@ impl<'a> TileEmitter<'a> {
         // A tensor in shared memory has no vectors, so there is an offset for each point.
         let in_shared_memory = self.program.tensors[access.tensor]
             .is_in_shared_memory()
-            .then(|| self.shared_addresses(statement, access, layout, &offsets));
+            .then(|| self.shared_addresses(access.tensor, &offsets));
         let places: FxHashMap<_, _> = points.iter().zip(0..).collect();
         let mut vectors = Vec::new();
         let firsts = points.iter().filter(|&point| point & within.support() == 0);
@@ -171,7 +174,9 @@ impl<'a> TileEmitter<'a> {
             let registers: Vec<usize> =
                 within.image().map(|element| places[&(first | element)]).collect();
             let (address, memory) = match &in_shared_memory {
-                Some(addresses) => addresses[vectors.len()],
+                Some(addresses) => {
+                    (addresses[vectors.len()], Memory { space: Space::Shared, offset: 0 })
+                }
                 None => {
                     let (address, offset) = self.address(access.tensor, &offset);
                     (address, Memory { space, offset })

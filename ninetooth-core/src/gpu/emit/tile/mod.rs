@@ -151,7 +151,7 @@ impl<'a> TileEmitter<'a> {
             locals: FxHashMap::default(),
             temporaries: Allocator::at(temporaries),
             open_loops: 0,
-            cluster: ClusterState::Settled,
+            cluster: ClusterState::default(),
         }
     }
 
