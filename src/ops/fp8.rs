@@ -235,7 +235,7 @@ fn product<T: Float, I: Integer>(
     let weight_scales = weight.scales_for(if rows_share { BLOCK } else { 1 }, columns)?;
     // A tile of 128 by 256 loads a quarter less, but registers hold its sum and only half of a `dot`.
     let in_a_wave = out.device().properties().processors * 2 * BLOCK * BLOCK;
-    let halves = if out.len() >= 2 * in_a_wave && std::env::var("ONE").is_err() { 2 } else { 1 };
+    let halves = if out.len() >= 2 * in_a_wave { 2 } else { 1 };
     let (x, weight) = (&x.values, &weight.values);
     mm_fp8(x, &x_scales, weight, &weight_scales, offsets, rows_share, along_k, halves, out)
 }

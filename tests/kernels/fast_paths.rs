@@ -1,6 +1,6 @@
 //! Ordinary spellings of a kernel keep its fast paths.
 
-use ninetooth::arrange::{head_width, matrices, matrix_product};
+use ninetooth::arrange::{along, head_width, matrices, matrix_product};
 use ninetooth::prelude::*;
 use ninetooth::report::{Apply, Route};
 use ninetooth::{Result, Tune, ops};
@@ -180,5 +180,59 @@ fn only_a_product_with_few_tiles_is_split() -> Result<()> {
         assert_eq!(launch.applies.len(), steps);
         assert_eq!(launch.config.get("splits").is_some(), steps == 2);
     }
+    Ok(())
+}
+
+#[kernel]
+fn stored_in_halves(
+    #[shape(m, k)] a: &Tensor<bf16>,
+    #[shape(k, n)] b: &Tensor<bf16>,
+    #[shape(m, 2 * n)] out: &mut Tensor<bf16>,
+) {
+    let out = out.tile((128, 256));
+    let a = along(a.tile((128, 64)), 1).expand(out.shape());
+    let b = along(b.tile((64, 128)), 0).expand(out.shape());
+    apply((a, b, out), |a, b, out| {
+        let mut sum = zeros::<f32>((128, 128));
+        for i in 0..a.size(0) {
+            sum += dot(a.at(i).load(), b.at(i).load());
+        }
+        let halves = out.tile((128, 128));
+        halves.at((0, 0)).store(sum);
+        halves.at((0, 1)).store(-sum);
+    });
+}
+
+#[test]
+fn stores_to_separate_parts_of_a_tile_keep_tma() -> Result<()> {
+    let device = h100();
+    let (a, mut out) =
+        (Tensor::empty(&device, [4096, 4096])?, Tensor::empty(&device, [4096, 8192])?);
+    let apply = first_apply(&device, || stored_in_halves(&a, &a, &mut out))?;
+    assert_eq!(apply.accesses.iter().filter(|access| access.tensor == "out").count(), 2);
+    assert!(has_tma_for(&apply, "out"), "{apply:?}");
+    Ok(())
+}
+
+#[kernel]
+fn add_to_rows(
+    #[shape(m, n)] x: &Tensor<f32>,
+    #[shape(n)] bias: &Tensor<f32>,
+    #[shape(m, n)] out: &mut Tensor<f32>,
+) {
+    let (tile, bias) = ((16, 128), bias.unsqueeze(0).expand((m, n)));
+    apply((x.tile(tile), bias.tile(tile), out.tile(tile)), |x, bias, out| {
+        out.store(x.load() + bias.load());
+    });
+}
+
+#[test]
+fn a_broadcast_row_is_loaded_once() -> Result<()> {
+    let device = h100();
+    let (x, bias) = (Tensor::empty(&device, [1000, 1000])?, Tensor::empty(&device, [1000])?);
+    let mut out = Tensor::empty(&device, x.shape())?;
+    let apply = first_apply(&device, || add_to_rows(&x, &bias, &mut out))?;
+    let of_bias = apply.accesses.iter().filter(|access| access.tensor == "bias");
+    assert_eq!(Vec::from_iter(of_bias.map(|access| &access.shape)), [&[1, 128]]);
     Ok(())
 }

@@ -99,6 +99,27 @@ fn groups_of_any_size_take_their_own_weights_and_scales() {
 }
 
 #[test]
+fn products_of_many_waves_are_right_in_both_halves_of_their_tiles() -> Result<()> {
+    let device = hardware();
+    // The last tile has one half, and only a part of that.
+    let [m, n, k] = [104 * device.properties().processors + 5, 648, 272];
+    let offsets = [0, 77, 77, m as i32];
+    for (of_x, of_weight) in [([m, 3], [3, 6, 3]), ([m, 1], [3, n, 1])] {
+        let x = random_fp8(&device, &[m, k], &of_x, 1)?;
+        let weight = random_fp8(&device, &[3, n, k], &of_weight, 2)?;
+        let out = alloc::grouped_mm_fp8::<f32, _>(&x, &weight, &vector(&device, &offsets)?)?;
+        let [x, weight, out] = [scaled_values(&x)?, scaled_values(&weight)?, values(&out)?];
+        for row in (0..m).rev().step_by(37) {
+            let own = &weight[if row < 77 { 0 } else { 2 * n * k }..][..n * k];
+            let expected = grouped_product(&x[row * k..][..k], own, &[0, 1], k);
+            let largest = expected.iter().fold(0.0, |most, value| value.abs().max(most));
+            assert_within(&out[row * n..][..n], &expected, (0.0, 2e-3 * largest));
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn scales_that_do_not_fit_are_refused() -> Result<()> {
     let device = hardware();
     let x = random_fp8(&device, &[4, 256], &[4, 2], 1)?;

@@ -1,8 +1,10 @@
 //! From the shape of a workload to the shapes of an operator's inputs.
 
+use std::iter::repeat_n;
+
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
-use rand::seq::index;
+use rand::seq::{IndexedRandom, index};
 
 /// A description of the workload's shape, and the function from that shape to the shapes of the
 /// inputs.
@@ -192,14 +194,28 @@ pub const CAUSAL_CONV: Shapes = ("[batch, seq, channels, taps]", |shape| {
 
 /// Where each of so many groups of rows starts in a workload, and where the last ends.
 pub fn offsets(operator: &str, shape: &[usize], groups: usize) -> Vec<i64> {
-    // Experts differ in their popularity by up to 8 times.
-    let shares_before = |group: usize| (0..group).map(|earlier| 1 + earlier % 8).sum::<usize>();
     let start = |group: usize| match operator {
         "paged_attention" => group.min(shape[0]) * shape[2] + group.saturating_sub(shape[0]),
-        "gated_delta_rule" | "causal_conv1d" => group * shape[1],
-        _ => shape[1] * shares_before(group) / shares_before(groups).max(1),
+        _ => group * shape[1],
     };
-    (0..=groups).map(|group| start(group) as i64).collect()
+    match operator {
+        "paged_attention" | "gated_delta_rule" | "causal_conv1d" => {
+            (0..=groups).map(|group| start(group) as i64).collect()
+        }
+        _ => offsets_of_experts(shape[1], groups),
+    }
+}
+
+/// Each row draws an expert. Experts differ in their popularity by up to 8 times.
+fn offsets_of_experts(rows: usize, experts: usize) -> Vec<i64> {
+    let tickets = Vec::from_iter((0..experts).flat_map(|expert| repeat_n(expert, 1 + expert % 8)));
+    let mut random = SmallRng::seed_from_u64(0);
+    let mut offsets = vec![0; experts + 1];
+    for expert in (0..rows).filter_map(|_| tickets.choose(&mut random)) {
+        offsets[expert + 1] += 1;
+    }
+    (0..experts).for_each(|expert| offsets[expert + 1] += offsets[expert]);
+    offsets
 }
 
 /// The different experts of each token, at random, in a workload of `moe`.

@@ -21,8 +21,10 @@ impl Kernel {
         // Before sm_90 the warp barriers of any pipeline are calls, in its innermost loop.
         let suffers = has_wgmma
             || !arch.has(Feature::InlineWarpSync) && (has_mma || self.interface.persistent);
-        let divisions = self.instructions.iter().filter(|it| it.opcode == Opcode::Div && it.ty.is_float());
-        let divides_rows = divisions.count() >= 32 && self.has(|opcode| opcode == Opcode::ShuffleXor);
+        let divisions =
+            self.instructions.iter().filter(|it| it.opcode == Opcode::Div && it.ty.is_float());
+        let divides_rows =
+            divisions.count() >= 32 && self.has(|opcode| opcode == Opcode::ShuffleXor);
         (suffers || divides_rows) && self.makes_calls(arch)
     }
 
