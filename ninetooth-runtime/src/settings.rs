@@ -115,7 +115,7 @@ impl DeviceBuilder {
         Self { arch: Some(name.to_owned()), ..self }
     }
 
-    /// Whether, from sm_90 on, a kernel lets the next one on its stream start before it has ended, as
+    /// Whether, from sm_90 on, a kernel lets the next one on its stream start before the one before it has ended, as
     /// `NINETOOTH_EARLY_RELEASE`. By default it does on ninetooth's own streams, and not on
     /// [adopted](crate::Device::adopt_stream) ones, where a foreign kernel that uses programmatic dependent launch
     /// may read before its `griddepcontrol.wait`.

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::graph::{Graph, Node, NodeId, Op};
 use super::tracer::{Tracer, refuse, symbolic, with};
 use super::{Body, Fusion, Symbolic, gradients};
-use crate::{ErrorKind, Result};
+use crate::{DType, ErrorKind, Result};
 
 impl Fusion {
     /// The fusion that gives its gradients. It takes the same inputs, and then the gradient of each output. It gives
@@ -150,7 +150,7 @@ fn costly_sources(graph: &Graph, outputs: &[NodeId], mut users: Vec<NodeId>) -> 
     let mut costly = graph.needed_by(outputs);
     let mut statistics = HashSet::new();
     costly.retain(|&id| {
-        let Node { op, operands, .. } = &graph.nodes[id];
+        let Node { op, operands, dtype, .. } = &graph.nodes[id];
         let is_statistic = match op {
             Op::Reduce(..) => true,
             Op::Cast | Op::Detach | Op::Unary(_) | Op::Binary(_) | Op::Select => {
@@ -159,7 +159,10 @@ fn costly_sources(graph: &Graph, outputs: &[NodeId], mut users: Vec<NodeId>) -> 
             _ => false,
         };
         statistics.extend(is_statistic.then_some(id));
-        is_statistic || matches!(op, Op::Matmul | Op::Output(_))
+        // A framework holds what is saved, and may lack the other types: candle has no `bool`.
+        let is_common =
+            matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64 | DType::I64);
+        is_statistic && is_common || matches!(op, Op::Matmul | Op::Output(_))
     });
     let is_costly: HashSet<_> = costly.iter().copied().collect();
     let mut reached = HashSet::new();

@@ -154,6 +154,18 @@ fn with_saved_statistics_a_batch_norms_gradients_take_two_passes_and_cross_entro
 }
 
 #[test]
+fn a_test_of_a_statistic_is_made_again_and_not_saved() -> Result<()> {
+    let scaled = Fusion::new("scaled", |[x]| [x * fusion::select(x.sum(-1).gt(0), 2.0, 3.0)]);
+    let [forward, backward] = scaled.passes(&[true]);
+    let x = AnyTensor::from(Tensor::from_slice(&hardware(), [2, 2], &[1f32, 2.0, -4.0, 1.0])?);
+    let results = forward.call_variadic([&x])?;
+    assert!(results.iter().all(|saved| saved.dtype() == DType::F32));
+    let gradients = backward.call_variadic([&x, &x].into_iter().chain(&results[1..]))?;
+    assert_eq!(numbers(&gradients[0])?, [2.0, 4.0, -12.0, 3.0]);
+    Ok(())
+}
+
+#[test]
 fn a_norms_gradient_has_few_partial_sums() -> Result<()> {
     let device = Device::offline("sm_90a")?;
     let [x, weight] =

@@ -109,8 +109,13 @@ pub fn select(chooser: &Tile, then: &Tile, otherwise: &Tile) -> Tile {
 pub fn branch(chooser: &Tile, then: &Tile, otherwise: &Tile) -> Result<Tile, Open> {
     let result = select(chooser, then, otherwise);
     let stretches = then.dims_in(&result.shape) != then.dims_in(&then.shape);
-    if std::ptr::eq(then, otherwise) && stretches {
-        return Err("whether an `if` stretches a tile that both of its sides give");
+    if std::ptr::eq(then, otherwise) {
+        // The generator has given the result the condition's shape.
+        return if stretches {
+            Err("an `if` that gives one tile on both sides, of a smaller shape")
+        } else {
+            Ok(then.clone())
+        };
     }
     let is_scalar = chooser.shape.iter().all(|dim| dim.generic == 1);
     let has_pairs = then.has_missing_element() && otherwise.has_missing_element();

@@ -97,9 +97,16 @@ struct Evaluator<'a> {
 
 pub fn evaluate(program: &Program, sizes: &Sizes) -> Result<Evaluation, Open> {
     let written_out = run(program, sizes, &SettledShapes::new())?;
-    let settled = &written_out.findings.settled_shapes;
-    if !settled.is_empty() && run(program, sizes, settled)?.outputs != written_out.outputs {
-        return Err("which shape the first iteration sees of a carried tile that grows");
+    // A tile that has grown may make another one grow, in an iteration that never runs.
+    let (mut settled, mut grown) =
+        (SettledShapes::new(), written_out.findings.settled_shapes.clone());
+    while grown.iter().any(|(variable, shape)| settled.get(variable) != Some(shape)) {
+        settled.extend(grown);
+        let again = run(program, sizes, &settled)?;
+        if again.outputs != written_out.outputs {
+            return Err("which shape the first iteration sees of a carried tile that grows");
+        }
+        grown = again.findings.settled_shapes;
     }
     Ok(written_out)
 }

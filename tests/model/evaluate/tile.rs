@@ -240,11 +240,11 @@ impl Tile {
     }
 
     pub fn broadcast(&self, shape: &[Dim]) -> Tile {
-        if self.shape == shape {
-            return Tile { eager: None, ..self.clone() };
-        }
         let added = shape.len() - self.shape.len();
         let kept = self.dims_in(shape);
+        if kept.count_ones() as usize == shape.len() {
+            return Tile { shape: shape.to_vec(), eager: None, ..self.clone() };
+        }
         let step = |dim| if kept >> dim & 1 == 1 { stride(&self.shape, dim - added) } else { 0 };
         let sources = offsets(shape, &(0..shape.len()).map(step).collect::<Vec<_>>());
         self.moved(shape.to_vec(), sources, |dims| dims << added & kept)
