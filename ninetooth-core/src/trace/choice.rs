@@ -54,11 +54,15 @@ impl Tracer {
             condition.causes =
                 condition.causes.iter().filter(|cause| !pairs.contains(cause)).cloned().collect();
         }
+        // A pair may come from either kind of condition, and a reduction may consume only one of the two.
+        let all_pairs = pairs.clone();
         for derived in [false, true] {
             let sides = [&then, &otherwise].map(|side| {
                 Vec::from_iter(side.iter().filter(|condition| condition.derived == derived))
             });
-            shared.extend(self.chosen_condition(chosen, axes, sides, derived, &mut pairs));
+            let mut left = all_pairs.clone();
+            shared.extend(self.chosen_condition(chosen, axes, sides, derived, &mut left));
+            pairs.retain(|pair| left.contains(pair));
         }
         if let Some(carrier) =
             shared.iter_mut().find(|condition| is_chosen.contains(&condition.holds))

@@ -35,7 +35,10 @@ impl Evaluator<'_> {
             .iter()
             .fold(bounds, |all, carried| all | self.get(carried.variable).loops);
         for carried in &looped.carried {
-            let last = self.get(carried.variable);
+            let mut last = Tile::clone(&self.get(carried.variable));
+            if seems_unchanged(looped, carried, &self.get(carried.initial), &last) {
+                last.loops = last.loops.doubted();
+            }
             let settle = |reason: Reason| Reason {
                 loops: reason.loops.without(this_loop),
                 wanders: self.enclosing_loops(),
@@ -169,17 +172,10 @@ impl Evaluator<'_> {
                 .flat_map(|failed| old.reasons().map(move |reason| reason.involving(failed.dims)));
             Ok(Element::missing(lasting.into_iter().chain(returning)))
         })?;
-        // A `select` with a constant chooser may only seem to change a tile.
-        let seems_unchanged = |(carried, before): (&Carried, &Rc<Tile>)| {
-            let selects = |statement: &Statement| match statement {
-                Statement::Let(next, Operation::Select(..)) => *next == carried.next,
-                _ => false,
-            };
-            let values = |tile: &Tile| tile.elements.iter().map(Element::value).collect::<Vec<_>>();
-            looped.body.iter().any(selects) && values(before) == values(&self.get(carried.next))
+        let is_doubtful = |(carried, before): (&Carried, &Rc<Tile>)| {
+            seems_unchanged(looped, carried, before, &self.get(carried.next))
         };
-        if went_back && before.len() > 1 && looped.carried.iter().zip(&before).any(seems_unchanged)
-        {
+        if went_back && before.len() > 1 && looped.carried.iter().zip(&before).any(is_doubtful) {
             return Err("a condition that may only seem to depend on its loop");
         }
         if went_back {
@@ -224,6 +220,16 @@ impl Evaluator<'_> {
         self.guards.pop();
         Ok(())
     }
+}
+
+/// A `select` with a constant chooser may only seem to change a tile.
+fn seems_unchanged(looped: &Loop, carried: &Carried, before: &Tile, after: &Tile) -> bool {
+    let selects = |statement: &Statement| match statement {
+        Statement::Let(next, Operation::Select(..)) => *next == carried.next,
+        _ => false,
+    };
+    let values = |tile: &Tile| tile.elements.iter().map(Element::value).collect::<Vec<_>>();
+    looped.body.iter().any(selects) && values(before) == values(after)
 }
 
 /// The failed conditions of an element that do not depend on a loop.

@@ -95,7 +95,7 @@ impl Evaluator<'_> {
     }
 
     /// The dimensions of a gather are those of its indices. Others are a tensor's.
-    fn shape_of(&mut self, access: &Access) -> Vec<Dim> {
+    fn shape_of(&mut self, access: &Access, view: &View) -> Vec<Dim> {
         if let Some(Step::At(indices)) = access.steps.last() {
             let indices: Vec<_> = indices.iter().map(|index| self.index(index)).collect();
             let shape =
@@ -104,7 +104,8 @@ impl Evaluator<'_> {
                 return shape;
             }
         }
-        self.dims(&access.shape, true)
+        let dims = access.shape.iter().zip(&view.levels[0]);
+        dims.map(|(&extent, length)| Dim::new(extent, self.sizes, !length.counts_whole)).collect()
     }
 
     /// All that the indices and lengths of a view are computed from.
@@ -124,7 +125,8 @@ impl Evaluator<'_> {
     }
 
     fn places(&mut self, access: &Access) -> Places {
-        let (view, shape) = (self.view(access), self.shape_of(access));
+        let view = self.view(access);
+        let shape = self.shape_of(access, &view);
         let source = access.root.sizes(self.sizes);
         let strides: Vec<_> = (0..shape.len()).map(|dim| stride(&shape, dim)).collect();
         let place = |element: usize| {

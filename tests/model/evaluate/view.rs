@@ -71,11 +71,18 @@ pub struct Length {
     /// What it would be if no loaded length cut it short.
     pub most: i64,
     pub loops: Loops,
+    /// Whether it is made only from the one tile of a `..`, and so not from a tensor's dimension.
+    pub counts_whole: bool,
 }
 
 impl Length {
     pub fn fixed(value: usize) -> Length {
-        Length { value: value as i64, most: value as i64, loops: Loops::default() }
+        Length {
+            value: value as i64,
+            most: value as i64,
+            loops: Loops::default(),
+            counts_whole: false,
+        }
     }
 
     fn map(self, change: impl Fn(i64) -> i64) -> Length {
@@ -173,13 +180,13 @@ impl View {
     pub fn windows(&self, tilings: Vec<Option<Tiling>>, floor: bool) -> View {
         // A tile that a loaded length leaves out may also have elements that no length could reach.
         let sizes = |(&old, tiling): (&Length, &Option<Tiling>)| match *tiling {
-            None => (Length::fixed(1), old),
+            None => (Length { counts_whole: true, ..Length::fixed(1) }, old),
             Some(tiling) => (
                 Length {
                     loops: old.loops.doubted(),
                     ..old.map(|length| tiling.count(length, floor))
                 },
-                Length::fixed(tiling.size as usize),
+                Length { counts_whole: old.counts_whole, ..Length::fixed(tiling.size as usize) },
             ),
         };
         let (outer, inner) = self.levels[0].iter().zip(&tilings).map(sizes).unzip();
@@ -297,7 +304,8 @@ impl View {
     /// Merges a dimension and the next.
     pub fn flatten(&self, dim: usize) -> View {
         let minor = self.levels[0][dim + 1].value;
-        let merged = self.levels[0][dim].map(|major| major * minor);
+        let mut merged = self.levels[0][dim].map(|major| major * minor);
+        merged.counts_whole &= self.levels[0][dim + 1].counts_whole;
         self.derive(
             |levels| drop(levels[0].splice(dim..dim + 2, [merged])),
             move |Position { coordinates, .. }| {
@@ -352,12 +360,14 @@ impl View {
         let entry = Coordinate { value: Some(entry.into()), dims: 0, loops };
         self.jagged(offsets).derive(
             |levels| {
-                drop(
-                    levels[0].splice(
-                        ..2,
-                        [Length { value: length, most: self.levels[0][0].value, loops }],
-                    ),
-                )
+                drop(levels[0].splice(
+                    ..2,
+                    [Length {
+                        value: length,
+                        loops,
+                        ..Length::fixed(self.levels[0][0].value as usize)
+                    }],
+                ))
             },
             move |position| position.coordinates.insert(0, entry),
         )
