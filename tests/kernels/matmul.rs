@@ -57,7 +57,7 @@ fn clusters_cover_odd_grids_whose_pairs_do_not_all_share_a_tile() {
             let tiles = Config::new().with("bm", bm).with("bn", bn).with("bk", 32);
             let config = tiles.with("warps", 4).with("stages", 2).with("cluster", 2);
             for [batch, rows, columns] in [[1, 3, 3], [3, 1, 3], [2, 3, 1], [1, 2, 5], [2, 3, 3]] {
-                let [m, n, k] = [rows * bm as usize - 9, columns * bn as usize - 8, 136];
+                let [m, n, k] = [rows * bm - 9, columns * bn - 8, 136];
                 let a = digits::<f16>(device, &[batch, m, k], 1)?;
                 let b = digits::<f16>(device, &[batch, k, n], 2)?;
                 let mut out = filled::<f32>(device, &[batch, m, n], f64::NAN)?;
