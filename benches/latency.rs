@@ -1,6 +1,6 @@
 //! Measures the host's costs: a warm launch against a bare driver call, the first call on a cold
-//! and on a warm cache, and one CPU thread against a plain loop. Set `CUDA_CACHE_DISABLE=1`, or the
-//! driver's JIT cache warms the cold call.
+//! and on a warm cache, those of fusions, and one CPU thread against a plain loop. Set
+//! `CUDA_CACHE_DISABLE=1`, or the driver's JIT cache warms the cold call.
 
 use std::error::Error;
 use std::hint::black_box;
@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaContext, result};
 use cudarc::nvrtc::Ptx;
-use ninetooth::ops;
+use ninetooth::fusion::Fusion;
 use ninetooth::prelude::*;
+use ninetooth::{AnyTensor, ops};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -98,6 +99,36 @@ fn warm_launch(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// Times the planning of large graphs, and the warm call of a small fusion beside that of an operator.
+fn fusions(device: &Device) -> Result<()> {
+    let small = || Tensor::<f32>::zeros(device, [2, 8]);
+    let (x, mut out) = (small()?, small()?);
+    let (any_x, mut any_out) = (AnyTensor::from(small()?), AnyTensor::from(small()?));
+    for operations in [1_000, 10_000] {
+        let chain = Fusion::new("chain", move |[x]| {
+            [(0..operations / 5).fold(x, |y, layer| (y.tanh() * x + y).amax(layer % 2) - y)]
+        });
+        let time = timed(|| chain.explain([&any_x]))?;
+        println!("tracing, segmenting and explaining {operations} operations: {time:.1?}");
+    }
+    const BURST: u32 = 200;
+    let exp = Fusion::new("exp", |[x]| [x.exp()]);
+    let (mut fused, mut plain) = (Vec::new(), Vec::new());
+    for _ in 0..101 {
+        fused.push(
+            timed(|| (0..BURST).try_for_each(|_| exp.fill([&any_x], [&mut any_out])))? / BURST,
+        );
+        plain.push(timed(|| (0..BURST).try_for_each(|_| ops::exp(&x, &mut out)))? / BURST);
+        device.synchronize()?;
+    }
+    println!(
+        "host time of a warm fusion: {:.2?}, and of an operator: {:.2?}",
+        median(fused),
+        median(plain)
+    );
+    Ok(())
+}
+
 fn one_thread(cache: &Path) -> Result<()> {
     let device = Device::builder().device("cpu").threads(1).cache_dir(cache).build()?;
     let rows = 4096;
@@ -141,5 +172,6 @@ fn main() -> Result<()> {
     if !device.is_cpu() {
         warm_launch(&device)?;
     }
+    fusions(&device)?;
     one_thread(cache.path())
 }
