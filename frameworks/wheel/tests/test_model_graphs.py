@@ -11,7 +11,8 @@ KERNELS = {
     "group_norm_silu": "1 + 2",
     "adaptive_layer_norm": "1 + 2",
     "squeeze_and_excite": "1 + 2",
-    "cross_entropy": "3 + 1",
+    "cross_entropy": "3 + 3",
+    "cosine_similarity": "1 + 2",
     "kl_loss": "2 + 1",
     "adam_step": "1",
 }
