@@ -18,6 +18,9 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const D: usize = 14336;
 
+/// The calls that are timed together.
+const BURST: u32 = 200;
+
 fn timed<T>(work: impl FnOnce() -> ninetooth::Result<T>) -> Result<Duration> {
     let start = Instant::now();
     work()?;
@@ -55,7 +58,6 @@ fn first_call(cache: &Path, probe_first: bool) -> Result<()> {
 /// Times bursts of ninetooth's launches, and of the same PTX launched by hand. The bursts are short
 /// enough to fit the driver's queue.
 fn warm_launch(device: &Device) -> Result<()> {
-    const BURST: u32 = 200;
     let x = Tensor::<bf16>::zeros(device, [1, 2 * D])?;
     let mut out = Tensor::zeros(device, [1, D])?;
     let ptx = ops::SiluAndMul::call(&x, &mut out)
@@ -111,7 +113,6 @@ fn fusions(device: &Device) -> Result<()> {
         let time = timed(|| chain.explain([&any_x]))?;
         println!("tracing, segmenting and explaining {operations} operations: {time:.1?}");
     }
-    const BURST: u32 = 200;
     let exp = Fusion::new("exp", |[x]| [x.exp()]);
     let (mut fused, mut plain) = (Vec::new(), Vec::new());
     for _ in 0..101 {

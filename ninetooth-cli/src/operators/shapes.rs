@@ -194,16 +194,14 @@ pub const CAUSAL_CONV: Shapes = ("[batch, seq, channels, taps]", |shape| {
 
 /// Where each of so many groups of rows starts in a workload, and where the last ends.
 pub fn offsets(operator: &str, shape: &[usize], groups: usize) -> Vec<i64> {
-    let start = |group: usize| match operator {
-        "paged_attention" => group.min(shape[0]) * shape[2] + group.saturating_sub(shape[0]),
-        _ => group * shape[1],
-    };
-    match operator {
-        "paged_attention" | "gated_delta_rule" | "causal_conv1d" => {
-            (0..=groups).map(|group| start(group) as i64).collect()
+    let start: &dyn Fn(usize) -> usize = match operator {
+        "paged_attention" => {
+            &|group| group.min(shape[0]) * shape[2] + group.saturating_sub(shape[0])
         }
-        _ => offsets_of_experts(shape[1], groups),
-    }
+        "gated_delta_rule" | "causal_conv1d" => &|group| group * shape[1],
+        _ => return offsets_of_experts(shape[1], groups),
+    };
+    (0..=groups).map(|group| start(group) as i64).collect()
 }
 
 /// Each row draws an expert. Experts differ in their popularity by up to 8 times.

@@ -9,13 +9,16 @@ use crate::symbolic::{Expr, Var};
 /// Beside a `dot`, whole tiles are what TMA and the tensor cores need.
 pub fn narrow_repeated_loads(program: Program) -> Program {
     let function = &program.function;
+    if function.has_dot() {
+        return program;
+    }
     let pass = RepeatedLoads { program: &program, written: super::written_tensors(&program) };
     let has_any = function.statements().iter().any(|statement| {
         let Op::Load(access) = &statement.op else { return false };
         let is_single = |value| function.ty(value).is_single();
         pass.narrowed(access, &function.ty(statement.results[0]).shape, &is_single).is_some()
     });
-    if has_any && !function.has_dot() { program.with(rewrite(function, &pass)) } else { program }
+    if has_any { program.with(rewrite(function, &pass)) } else { program }
 }
 
 struct RepeatedLoads<'a> {

@@ -1,5 +1,7 @@
 //! Asks the L2 cache for the tiles of later loads.
 
+use rustc_hash::FxHashSet;
+
 use super::tile::{TileEmitter, Vector};
 use crate::gpu::plan::{Prefetch, When};
 use crate::gpu::thread::*;
@@ -79,8 +81,11 @@ fn prefetch(
             }
             // A prefetch reads nothing that a later store must wait for.
             let hazards = std::mem::take(&mut tile.hazards);
-            let (vectors, _) = tile.vectors(load, &access, tile.layouts.access(load), true);
+            let (mut vectors, _) = tile.vectors(load, &access, tile.layouts.access(load), true);
             tile.hazards = hazards;
+            // A broadcast has one address for several vectors.
+            let mut seen = FxHashSet::default();
+            vectors.retain(|vector| seen.insert((vector.address, vector.memory)));
             for Vector { whole, address, memory, .. } in vectors {
                 tile.emitter.emit(
                     whole,

@@ -169,13 +169,7 @@ impl<'a> TmaLoad<'a> {
             if shares == TRUE {
                 return whole(tile, self.is_multicast());
             }
-            let [together, done] = [(); 2].map(|()| tile.emitter.label());
-            tile.emitter.branch_if(shares, together);
-            tile.region(|tile| whole(tile, false));
-            tile.emitter.branch_if(TRUE, done);
-            tile.emitter.mark(Opcode::Label(together));
-            tile.region(|tile| whole(tile, true));
-            tile.emitter.mark(Opcode::Label(done));
+            tile.either(shares, |tile| whole(tile, true), |tile| whole(tile, false));
         };
         let Some(last_rows) = self.access.rows_of_last_box(self.box_rows) else {
             load_all(tile);
@@ -184,7 +178,6 @@ impl<'a> TmaLoad<'a> {
 
         let present = self.rows_present(tile, &start, exists);
         let emitter = &mut tile.emitter;
-        let [partly, done] = [(); 2].map(|()| emitter.label());
         let present_rows = present.iter().fold(ZERO, |sum, &rows| emitter.indexed(sum, rows, 1));
         let part = emitter.indexed(present[0], present_rows, self.layout.rows() + 1);
         let is_ragged = emitter.compare(Comparison::Less, WORD, present_rows, all_rows);
@@ -193,11 +186,7 @@ impl<'a> TmaLoad<'a> {
         let is_ragged = emitter.and(is_ragged, shares);
         let has_zeros = to.history.record(emitter, part, to.stages);
         let skips_zeros = emitter.and(is_ragged, has_zeros);
-        emitter.branch_if(skips_zeros, partly);
-        tile.region(load_all);
-        tile.emitter.branch_if(TRUE, done);
-        tile.emitter.mark(Opcode::Label(partly));
-        tile.region(|tile| {
+        let load_present = |tile: &mut TileEmitter<'_>| {
             let last_map = tensor_map(tile, self.access, self.layout, last_rows, false);
             self.issue_boxes(tile, to, &start, self.is_multicast(), |emitter, panel, first_row| {
                 let end = emitter.offset(first_row, self.box_rows);
@@ -205,8 +194,8 @@ impl<'a> TmaLoad<'a> {
                 let is_whole = emitter.compare(Comparison::LessEqual, WORD, end, present[0]);
                 (has_rows, emitter.select(Class::B64, is_whole, whole_map, last_map))
             });
-        });
-        tile.emitter.mark(Opcode::Label(done));
+        };
+        tile.either(skips_zeros, load_present, load_all);
         tile.emitter.select(Class::B32, skips_zeros, present_rows, all_rows)
     }
 

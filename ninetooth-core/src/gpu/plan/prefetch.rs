@@ -52,11 +52,17 @@ pub(super) fn plan(schedule: &Schedule, layouts: &Layouts, steps: usize) -> Vec<
         let bytes: usize = tiles.map(|tile| tile.elements() * tile.dtype.size()).sum();
         (bytes > 0).then(|| (loads.iter().map(|load| load.id).collect(), bytes))
     };
-    let early = within(MAX_EARLY_VECTORS, foreseeable(program, &program.function.body))
+    // Prefetches of one line wait for each other, so what all blocks load is left to the first.
+    let (common, distinct) = foreseeable(program, &program.function.body)
+        .into_iter()
+        .partition(|load| is_common(program, load));
+    let early = [(common, 1), (distinct, usize::MAX)]
+        .into_iter()
         .filter(|_| schedule.arch.has(Feature::DependentLaunch))
-        .map(|(loads, bytes)| Prefetch {
-            loads,
-            when: When::Early { blocks: MAX_EARLY_BYTES / bytes },
+        .filter_map(|(loads, most_blocks)| {
+            let (loads, bytes) = within(MAX_EARLY_VECTORS, loads)?;
+            let blocks = (MAX_EARLY_BYTES / bytes).min(most_blocks);
+            Some(Prefetch { loads, when: When::Early { blocks } })
         });
     let ahead =
         streams(program).into_iter().filter(|_| steps > 0).filter_map(|(of_loop, loads)| {
@@ -67,7 +73,15 @@ pub(super) fn plan(schedule: &Schedule, layouts: &Layouts, steps: usize) -> Vec<
             };
             Some(Prefetch { loads, when })
         });
-    early.into_iter().chain(ahead).collect()
+    early.chain(ahead).collect()
+}
+
+/// Whether all programs load about the same elements.
+fn is_common(program: &Program, load: &Statement) -> bool {
+    let Some(access) = load.op.access() else { return false };
+    let offset = program.offset(access);
+    let elements = program.function.ty(load.results[0]).elements();
+    !offset.mentions(|var| matches!(var, Var::Program(_))) || offset.is_below(elements as i64)
 }
 
 /// The loads that could be prefetched ahead: those that move with each loop, and with `None` those that move with the

@@ -40,17 +40,21 @@ const PING_PONG_BYTES: usize = 4 * MBARRIER_BYTES;
 /// That of a cluster ends with an mbarrier.
 pub fn tensor_places(program: &Program) -> impl Iterator<Item = Range<usize>> {
     program.tensors.iter().scan(0, |end, storage| {
-        let shape = match storage.home {
-            Home::Argument | Home::Scratch => return Some(*end..*end),
-            Home::Block => &storage.shape[..],
-            Home::Cluster => &storage.shape[1..],
-        };
-        let elements: usize = shape.iter().map(|size| size.offset() as usize).product();
         let start = *end;
         let mbarrier = if storage.home == Home::Cluster { MBARRIER_BYTES } else { 0 };
-        *end += (elements * slot_bytes(storage) + mbarrier).next_multiple_of(16);
+        *end += (tensor_bytes(storage) + mbarrier).next_multiple_of(16);
         Some(start..*end)
     })
+}
+
+/// The bytes of a tensor's elements in one block's shared memory.
+pub fn tensor_bytes(storage: &Storage) -> usize {
+    let shape = match storage.home {
+        Home::Argument | Home::Scratch => return 0,
+        Home::Block => &storage.shape[..],
+        Home::Cluster => &storage.shape[1..],
+    };
+    shape.iter().map(|size| size.offset() as usize).product::<usize>() * slot_bytes(storage)
 }
 
 /// The bytes of an element in shared memory. `st.async` writes no less than a word.

@@ -327,7 +327,16 @@ impl Emitter {
         let word = self.parameter(ParameterSource::EarlyRelease, Class::B32);
         let early = self.compare(Comparison::NotEqual, Type::Unsigned(32), word, ZERO);
         self.emit(early, Opcode::LaunchDependents, Type::Predicate, &[], &[]);
-        self.instructions.extend(body);
+        // Releasing twice would hold up the first loads of a short kernel.
+        let late = self.compare(Comparison::Equal, Type::Unsigned(32), word, ZERO);
+        for instruction in body {
+            match instruction.opcode {
+                Opcode::LaunchDependents => {
+                    self.emit(late, instruction.opcode, instruction.ty, &[], &[])
+                }
+                _ => self.instructions.push(instruction),
+            }
+        }
     }
 
     /// The kernel, without the instructions whose results nothing needs.

@@ -165,8 +165,9 @@ impl Race<'_, '_> {
         for most in MAX_INSTRUCTIONS.into_iter().filter(|&most| has_budget || most == usize::MAX) {
             entrants.clear();
             let deadline = has_budget.then(|| Instant::now() + COMPILE_BUDGET);
-            for (config, prepared) in configs.iter().zip(self.compile_all(configs, most, deadline))
-            {
+            let compiled = self.compile_all(configs, most, deadline);
+            for (config, prepared) in configs.iter().zip(compiled) {
+                let Some(prepared) = prepared else { continue };
                 let Some(prepared) = unless_too_large(prepared)? else { continue };
                 if prepared.scratch_bytes <= self.buffers.spare_bytes {
                     entrants.push((config, prepared));
@@ -179,14 +180,14 @@ impl Race<'_, '_> {
         Ok(entrants)
     }
 
-    /// Compiles the first configs, as many as there is time for. It does so on new threads, since a thread of a pool
+    /// Compiles each config, unless time has run out by its turn. It does so on new threads, since a thread of a pool
     /// could pick up other work that waits for this race.
     fn compile_all(
         &self,
         configs: &[ConfigValues],
         max_instructions: usize,
         deadline: Option<Instant>,
-    ) -> Vec<Result<Prepared>> {
+    ) -> Vec<Option<Result<Prepared>>> {
         let Tuner { device, trace, binding, .. } = *self.tuner;
         let progress = &self.progress;
         let ready = AtomicUsize::new(0);
@@ -202,7 +203,7 @@ impl Race<'_, '_> {
             progress.advance();
             Some(prepared)
         };
-        parallel::map(configs, usize::MAX, compile).into_iter().map_while(|it| it).collect()
+        parallel::map(configs, usize::MAX, compile)
     }
 
     fn candidate<'c>(

@@ -35,7 +35,7 @@ impl TileEmitter<'_> {
         // Beside `dot`s, a branch would keep the arithmetic from being sunk between the stores.
         if let (Operator::Div, DType::F32, [a, b]) = (operator, dtype, operands)
             && a.len() > 1
-            && !self.program.function.has_dot()
+            && !self.has_dot
         {
             return self.divide_floats(a, b);
         }

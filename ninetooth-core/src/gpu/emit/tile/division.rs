@@ -50,32 +50,25 @@ impl TileEmitter<'_> {
         let is_in_range = is_in_range(emitter, numerators, divisor);
         let all_are = emitter.compute(Opcode::Vote { all: true }, Type::Predicate, &[is_in_range]);
         let quotients: Vec<_> = numerators.iter().map(|_| emitter.register(Class::B32)).collect();
-        let [quick, done] = [(); 2].map(|()| emitter.label());
         let fill = |tile: &mut Self, divide: &dyn Fn(&mut Emitter, Operand) -> Operand| {
             for (&quotient, &numerator) in quotients.iter().zip(numerators) {
                 let value = divide(&mut tile.emitter, numerator);
                 tile.emitter.assign(quotient, value);
             }
         };
-        emitter.branch_if(all_are, quick);
-        self.region(|tile| {
-            fill(tile, &|emitter, x| emitter.compute(Opcode::Div, Type::F32, &[x, divisor]))
-        });
-        self.emitter.branch_if(TRUE, done);
-        self.emitter.mark(Opcode::Label(quick));
+        let exact =
+            |emitter: &mut Emitter, x| emitter.compute(Opcode::Div, Type::F32, &[x, divisor]);
         // With these signs, a zero keeps its own.
-        self.region(|tile| {
-            fill(tile, &|emitter, x| {
-                let mut compute =
-                    |opcode, sources: &[Operand]| emitter.compute(opcode, Type::F32, sources);
-                let rough = compute(Opcode::Mul, &[x, reciprocal]);
-                let minus_x = compute(Opcode::Neg, &[x]);
-                let excess = compute(Opcode::MulAdd, &[rough, divisor, minus_x]);
-                let lack = compute(Opcode::Neg, &[excess]);
-                compute(Opcode::MulAdd, &[lack, reciprocal, rough])
-            })
-        });
-        self.emitter.mark(Opcode::Label(done));
+        let quick = |emitter: &mut Emitter, x| {
+            let mut compute =
+                |opcode, sources: &[Operand]| emitter.compute(opcode, Type::F32, sources);
+            let rough = compute(Opcode::Mul, &[x, reciprocal]);
+            let minus_x = compute(Opcode::Neg, &[x]);
+            let excess = compute(Opcode::MulAdd, &[rough, divisor, minus_x]);
+            let lack = compute(Opcode::Neg, &[excess]);
+            compute(Opcode::MulAdd, &[lack, reciprocal, rough])
+        };
+        self.either(all_are, |tile| fill(tile, &quick), |tile| fill(tile, &exact));
         quotients.into_iter().map(Operand::from).collect()
     }
 }

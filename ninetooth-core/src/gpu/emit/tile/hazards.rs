@@ -1,8 +1,9 @@
-//! Keeps a program's accesses to global memory in order, though different threads make them.
+//! Barriers and waits, which keep a program's accesses in order though different threads make them.
 
 use super::TileEmitter;
-use crate::gpu::thread::{Opcode, TRUE, Type};
+use crate::gpu::thread::{Class, Opcode, Operand, TRUE, Transfer, Type};
 use crate::ir::{Block, Home, Op, Statement};
+use crate::target::Feature;
 
 /// Up to this many hazards are simply listed.
 const SHORT_LIST: usize = 32;
@@ -37,6 +38,22 @@ impl<'a> TileEmitter<'a> {
     pub fn barrier(&mut self) {
         self.emitter.emit(TRUE, Opcode::Barrier, Type::Bits(32), &[], &self.group.barrier);
         self.hazards.0.clear();
+    }
+
+    /// Waits until an mbarrier's phase with this parity has ended. Where a wait spins, it sleeps between tries if `is_long`.
+    pub fn wait_for_phase(&mut self, mbarrier: Operand, parity: Operand, is_long: bool) {
+        let suspend = self.arch.has(Feature::MbarrierTryWait);
+        let emitter = &mut self.emitter;
+        let again = emitter.label();
+        let ended = emitter.register(Class::Predicate);
+        emitter.mark(Opcode::Label(again));
+        let test = Opcode::Transfer(Transfer::MbarrierWait { suspend });
+        emitter.emit(TRUE, test, Type::Predicate, &[ended], &[mbarrier, parity]);
+        let waits = emitter.not(ended.into());
+        if is_long && !suspend {
+            emitter.transfer(waits, Transfer::Nanosleep, &[]);
+        }
+        emitter.branch_if(waits, again);
     }
 
     /// Notes that any access in a block may have happened.

@@ -31,7 +31,7 @@ pub use shared::SharedTile;
 use crate::element::DType;
 use crate::gpu::plan::{AccessLayout, Layouts};
 use crate::gpu::thread::{
-    Class, Emitter, Operand, ParameterSource, Register, ScopedMap, Special, TRUE, Type,
+    Class, Emitter, Opcode, Operand, ParameterSource, Register, ScopedMap, Special, TRUE, Type,
 };
 use crate::ir::{Block, Contiguity, IndexWidth, Op, Program, Statement, Value};
 use crate::layout::{Layout, Points};
@@ -48,6 +48,7 @@ pub struct TileEmitter<'a> {
     pub layouts: &'a Layouts,
     pub arch: Arch,
     width: &'a IndexWidth,
+    has_dot: bool,
     pub hazards: Hazards<'a>,
     /// The statement of each value that is rematerialised.
     rematerialised: FxHashMap<Value, &'a Statement>,
@@ -131,6 +132,7 @@ impl<'a> TileEmitter<'a> {
             layouts,
             arch,
             width,
+            has_dot: layouts.program.function.has_dot(),
             hazards: Hazards::default(),
             rematerialised: layouts
                 .program
@@ -276,6 +278,22 @@ impl<'a> TileEmitter<'a> {
         let result = body(self);
         self.leave_region();
         result
+    }
+
+    /// Emits a branch on a predicate, with a region for each side.
+    pub fn either(
+        &mut self,
+        condition: Operand,
+        then: impl FnOnce(&mut Self),
+        otherwise: impl FnOnce(&mut Self),
+    ) {
+        let [holds, done] = [(); 2].map(|()| self.emitter.label());
+        self.emitter.branch_if(condition, holds);
+        self.region(otherwise);
+        self.emitter.branch_if(TRUE, done);
+        self.emitter.mark(Opcode::Label(holds));
+        self.region(then);
+        self.emitter.mark(Opcode::Label(done));
     }
 
     pub fn enter_region(&mut self) {

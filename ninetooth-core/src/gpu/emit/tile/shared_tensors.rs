@@ -16,13 +16,12 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::{TileEmitter, Vector};
-use crate::gpu::plan::smem::{MBARRIER_BYTES, slot_bytes, tensor_places};
+use crate::gpu::plan::smem::{MBARRIER_BYTES, slot_bytes, tensor_bytes, tensor_places};
 use crate::gpu::thread::Operand::Immediate;
 use crate::gpu::thread::*;
 use crate::ir::{Access, Home, Statement};
 use crate::layout::Layout;
 use crate::symbolic::Expr;
-use crate::target::Feature;
 
 /// What the blocks of a cluster have yet to wait for.
 #[derive(Default)]
@@ -41,8 +40,7 @@ impl<'a> TileEmitter<'a> {
         let is_first = self.is_first_replica(u32::MAX.into());
         let tensors = self.program.tensors.iter().enumerate();
         for (tensor, storage) in tensors.filter(|(_, storage)| storage.home == Home::Cluster) {
-            let elements: i64 = storage.shape[1..].iter().map(Expr::offset).product();
-            let bytes = Immediate(elements as u64 * slot_bytes(storage) as u64);
+            let bytes = Immediate(tensor_bytes(storage) as u64);
             let mbarrier = self.mbarrier_of(tensor);
             self.emitter.transfer(is_first, Transfer::MbarrierInit, &[mbarrier, Immediate(1)]);
             self.emitter.transfer(is_first, Transfer::MbarrierArriveExpectTx, &[mbarrier, bytes]);
@@ -61,22 +59,6 @@ impl<'a> TileEmitter<'a> {
             let mbarrier = self.mbarrier_of(tensor);
             self.wait_for_phase(mbarrier, ZERO, false);
         }
-    }
-
-    /// Waits until an mbarrier's phase with this parity has ended. Where a wait spins, it sleeps between tries if `is_long`.
-    pub fn wait_for_phase(&mut self, mbarrier: Operand, parity: Operand, is_long: bool) {
-        let suspend = self.arch.has(Feature::MbarrierTryWait);
-        let emitter = &mut self.emitter;
-        let again = emitter.label();
-        let ended = emitter.register(Class::Predicate);
-        emitter.mark(Opcode::Label(again));
-        let test = Opcode::Transfer(Transfer::MbarrierWait { suspend });
-        emitter.emit(TRUE, test, Type::Predicate, &[ended], &[mbarrier, parity]);
-        let waits = emitter.not(ended.into());
-        if is_long && !suspend {
-            emitter.transfer(waits, Transfer::Nanosleep, &[]);
-        }
-        emitter.branch_if(waits, again);
     }
 
     /// Orders an access to a cluster's tensor after those of the other blocks.
