@@ -156,6 +156,8 @@ fn slope(unary: Unary, x: Symbolic, y: Symbolic) -> Option<Symbolic> {
         Unary::Tanh => 1.0 - y * y,
         Unary::Erf => (-x * x).exp() * FRAC_2_SQRT_PI,
         Unary::Sigmoid => y * (1.0 - y),
+        Unary::Gelu => x.unary(Unary::GeluSlope),
+        Unary::GeluSlope => (x * x * -0.5).exp() * (2.0 - x * x) * (FRAC_2_SQRT_PI / 8f64.sqrt()),
     })
 }
 

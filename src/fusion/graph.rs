@@ -103,6 +103,9 @@ pub enum Unary {
     Tanh,
     Erf,
     Sigmoid,
+    Gelu,
+    /// The derivative of `Gelu`, in half the operations that differentiating its parts would give.
+    GeluSlope,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

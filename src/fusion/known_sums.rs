@@ -129,7 +129,7 @@ impl Tracer {
     }
 
     /// What a node is a broadcast of, if that stretches all these axes.
-    fn constant_along(&self, node: NodeId, axes: &[usize]) -> Option<Symbolic> {
+    pub fn constant_along(&self, node: NodeId, axes: &[usize]) -> Option<Symbolic> {
         let Node { op: Op::View(View::Broadcast), operands, .. } = self.node(node) else {
             return None;
         };

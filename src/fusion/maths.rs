@@ -1,6 +1,5 @@
 //! Element-wise operations on symbolic tensors, and the types of their results.
 
-use std::f64::consts::FRAC_1_SQRT_2;
 use std::ops;
 
 use super::Symbolic;
@@ -174,7 +173,7 @@ macro_rules! methods {
 
 impl Symbolic {
     #[track_caller]
-    fn unary(self, unary: Unary) -> Symbolic {
+    pub(super) fn unary(self, unary: Unary) -> Symbolic {
         symbolic(|tracer| tracer.unary(unary, tracer.id(self)?))
     }
 
@@ -253,7 +252,7 @@ impl Symbolic {
     #[track_caller]
     pub fn gelu(self) -> Symbolic {
         let (x, dtype) = self.as_wide_float();
-        (x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1.0)).to(dtype)
+        x.unary(Unary::Gelu).to(dtype)
     }
 
     /// Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`. For a `seed` that is not negative,

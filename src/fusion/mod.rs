@@ -19,6 +19,7 @@ mod graph;
 mod kernel;
 mod known_sums;
 mod maths;
+mod moments;
 mod passes;
 mod plan;
 mod recompute;
@@ -240,7 +241,9 @@ impl Fusion {
             return Ok(known);
         }
         let traced = tracer::trace(|| {
-            distinct((self.body)(&Vec::from_iter(inputs.iter().enumerate().map(declare))))
+            let outputs = (self.body)(&Vec::from_iter(inputs.iter().enumerate().map(declare)));
+            moments::regroup(&outputs);
+            distinct(outputs)
         });
         let (graph, outputs) = traced.map_err(|error| error.in_kernel(&self.name))?;
         let sizes = graph.sizes.evaluate(size).expect("a call passes the guards that it made");

@@ -137,7 +137,7 @@ fn distinct_operands(node: &Node) -> impl Iterator<Item = NodeId> {
 fn work(op: &Op) -> usize {
     use Unary::*;
     match op {
-        Op::Random => 12,
+        Op::Random | Op::Unary(Gelu | GeluSlope) => 12,
         Op::Unary(Neg | Abs | Sign | Not | Floor | Ceil | Round) => 1,
         Op::Unary(_) | Op::Binary(Binary::Div | Binary::Pow) => 4,
         Op::Binary(_) | Op::Select | Op::Cast | Op::Detach | Op::Reduce(..) => 1,

@@ -116,6 +116,15 @@ pub fn segment(graph: &Graph, roots: &Roots, outputs: &[NodeId]) -> Vec<Segment>
     without_idle(segments)
 }
 
+/// Whether a reduction keeps the innermost axis and reduces many elements, as a channels-last batch norm does. No cluster
+/// can hold enough such columns to coalesce its loads, so each pass over them is better as a kernel of its own.
+pub fn has_long_columns(graph: &Graph, shape: &[SizeId], reduced: &[usize]) -> bool {
+    let innermost = (0..shape.len()).rfind(|&axis| shape[axis] != ONE);
+    let sizes = reduced.iter().map(|&axis| graph.sizes.hint(shape[axis]) as f64);
+    innermost.is_some_and(|axis| !reduced.contains(&axis))
+        && sizes.product::<f64>() > LONGEST_COLUMN
+}
+
 /// Leaves out the segments whose results are all computed again elsewhere.
 fn without_idle(segments: Vec<Segment>) -> Vec<Segment> {
     let mut places = Vec::new();
@@ -140,15 +149,6 @@ impl Segment {
             .enumerate()
             .map(|(axis, &size)| if is_kept(axis) { size } else { ONE })
             .collect()
-    }
-
-    /// Whether it keeps the innermost axis and reduces many elements, as a channels-last batch norm does. No cluster can
-    /// hold enough such columns to coalesce its loads, so each pass over them is better as a kernel of its own.
-    fn has_long_columns(&self, graph: &Graph) -> bool {
-        let innermost = (0..self.domain.len()).rfind(|&axis| self.domain[axis] != ONE);
-        let sizes = self.reduced.iter().map(|&axis| graph.sizes.hint(self.domain[axis]) as f64);
-        innermost.is_some_and(|axis| !self.reduced.contains(&axis))
-            && sizes.product::<f64>() > LONGEST_COLUMN
     }
 
     pub fn member(&self, node: NodeId) -> Option<&Member> {
@@ -337,7 +337,7 @@ impl Segmenter<'_> {
         {
             Err(Cut::OtherPositions)
         } else if class == Class::Element
-            && segment.has_long_columns(self.graph)
+            && has_long_columns(self.graph, &segment.domain, &segment.reduced)
             && used.clone().any(|(member, _)| member.class == Class::Row)
         {
             Err(Cut::LongColumns)

@@ -83,6 +83,32 @@ fn missing_rows_outlast_choices_takes_and_sorts() {
     check(|x| x.sort(0).sum(1), &rows(-10, 18));
 }
 
+/// The edge of the counters implies the row's condition of the operand, but not that of its column.
+#[test]
+fn what_an_atomic_gives_has_the_conditions_of_its_operand() {
+    #[kernel]
+    fn count(
+        #[shape(m, n)] x: &Tensor<i32>,
+        #[shape(m, n)] counters: &mut Tensor<i32>,
+        #[shape(1)] out: &mut Tensor<i32>,
+    ) {
+        apply(out.tile(1), |out| {
+            let operand = full(2, 3).max(x.tile((8, 2)).at((0, 0)).at((5, 1)).load());
+            let pairs = counters.tile((8, 2)).at((0, 0)).flatten(..).tile(2);
+            out.store(pairs.at(7).atomic_max(operand).count(0).or(MISSING));
+        });
+    }
+    on_each_device(|device| {
+        for (rows, expected) in [(3, MISSING), (7, 0), (8, 2)] {
+            let (mut counters, mut out) =
+                (Tensor::zeros(device, [rows, 5])?, vector(device, &[0])?);
+            count(&Tensor::zeros(device, [rows, 5])?, &mut counters, &mut out)?;
+            assert_eq!(out.to_vec()?, [expected], "{rows} rows");
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn a_gather_has_the_missing_rows_of_its_indices() {
     #[kernel]

@@ -248,6 +248,8 @@ pub fn dispatch<E: Executor>(operator: Operator, dtype: DType, executor: E) -> O
         (Tan, F32) => executor.unary(inlined!(functions::tan, a)),
         (Atan2, F32) => executor.binary(inlined!(functions::atan2, a, b)),
         (Tanh, F32) => executor.unary(inlined!(functions::tanh, a)),
+        (Sinh, F32) => executor.unary(inlined!(functions::sinh, a)),
+        (Asinh, F32) => executor.unary(inlined!(functions::asinh, a)),
         (Expm1, F32) => executor.unary(inlined!(functions::expm1, a)),
         (MulHigh, U32) => executor.binary(|a: u32, b| ((u64::from(a) * u64::from(b)) >> 32) as u32),
         (Sigmoid, F64) => executor.unary(

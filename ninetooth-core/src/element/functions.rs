@@ -252,3 +252,24 @@ pub fn expm1(x: f32) -> f32 {
     let half = f32::from_bits((whole + (ROUNDER + 126.0)).to_bits() << 23);
     (if whole == 0.0 { small } else { half.mul_add(small, half - 0.5) * 2.0 }).copysign(x)
 }
+
+#[inline(always)]
+pub fn sinh(x: f32) -> f32 {
+    let series = polynomial!(x * x, 4, |k: usize| INVERSE_FACTORIALS[2 * k + 3] as f32);
+    let small = (x * x * series).mul_add(x, x);
+    // A quarter of `e^x`, because that overflows before the result does.
+    let size = x.abs().clamp(1.0, 90.0);
+    let whole = size.mul_add(LOG2_E, ROUNDER) - ROUNDER;
+    let rest = whole.mul_add(-LN_2_REST, whole.mul_add(-LN_2, size));
+    let quarter = scaled_exp2(rest * LOG2_E, whole - 2.0);
+    (if x.abs() < 1.0 { small } else { quarter + quarter - 0.125 / quarter }).copysign(x)
+}
+
+#[inline(always)]
+pub fn asinh(x: f32) -> f32 {
+    let excess = x.abs() + x * x / (x.mul_add(x, 1.0).sqrt() + 1.0);
+    // `1 + excess` tends to `2 x`, but may have overflowed on the way.
+    let is_large = x.abs() > 1e9;
+    let logarithm = single::log1p(if is_large { x.abs() - 1.0 } else { excess });
+    (if is_large { logarithm + LN_2 } else { logarithm }).copysign(x)
+}

@@ -204,12 +204,16 @@ fn gather_elements<T: Pod>(
         element(tile, index).map(|element| element.set(value))
     };
     let Some(indexed) = walk.indexed() else { return walk.for_each_element(context, load) };
-    indexed.for_each_line(context, |line| match line.as_run() {
-        Some(Some(start)) => copy_run(tile, line.first, source, start, line.count),
-        Some(None) => run(tile, line.first, line.count)
-            .map(|run| run.iter().for_each(|it| it.set(T::zeroed()))),
-        None => line.for_each(load),
-    })
+    indexed.for_each_line(
+        context,
+        #[inline(always)]
+        |line| match line.as_run() {
+            Some(Some(start)) => copy_run(tile, line.first, source, start, line.count),
+            Some(None) => run(tile, line.first, line.count)
+                .map(|run| run.iter().for_each(|it| it.set(T::zeroed()))),
+            None => line.for_each(load),
+        },
+    )
 }
 
 /// Makes each element of an `i64` tile its position.

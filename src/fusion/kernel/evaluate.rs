@@ -1,6 +1,7 @@
 //! Turns the expressions of a segment into operations on tiles.
 
 use std::collections::HashMap;
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 use super::Parameters;
 use super::typed::{AnyTile, Typed};
@@ -122,7 +123,21 @@ fn unary(op: Unary, x: AnyTile) -> AnyTile {
         Unary::Tanh => of!(Float, Tile::tanh),
         Unary::Erf => of!(Float, Tile::erf),
         Unary::Sigmoid => of!(Float, Tile::sigmoid),
+        Unary::Gelu => of!(Float, gelu),
+        Unary::GeluSlope => of!(Float, gelu_slope),
     }
+}
+
+fn gelu<T: Float>(x: Tile<T>) -> Tile<T> {
+    x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1.0)
+}
+
+/// The exponential is spelled as the one within `1 + erf`, so that they are computed once.
+fn gelu_slope<T: Float>(x: Tile<T>) -> Tile<T> {
+    let scaled = x * FRAC_1_SQRT_2;
+    let size = (-scaled).abs();
+    let density = (size * size * -LOG2_E).exp2();
+    (scaled * density).fma(FRAC_2_SQRT_PI, scaled.erf() + 1.0) * 0.5
 }
 
 fn binary(op: Binary, a: AnyTile, b: AnyTile) -> AnyTile {

@@ -53,6 +53,29 @@ fn cross_entropy([logits, targets]: [Symbolic; 2]) -> [Symbolic; 1] {
 }
 
 #[test]
+fn gelu_has_the_first_and_second_derivatives_of_its_formula() {
+    fn derivatives(x: Symbolic, y: Symbolic) -> [Symbolic; 3] {
+        let slope = |y| fusion::gradients(&[(y, x * 0 + 1)], &[x])[0];
+        [y, slope(y), slope(slope(y))]
+    }
+    let built_in = Fusion::new("built_in", |[x]| derivatives(x, x.gelu()));
+    let formula =
+        Fusion::new("formula", |[x]| derivatives(x, x * ((x / 2f64.sqrt()).erf() + 1) / 2));
+    on_each_device(|device| {
+        let points = Vec::from_iter((-40..=40).map(|step| f64::from(step) / 4.0));
+        let wide = AnyTensor::from(vector(device, &points)?);
+        let expected: [_; 3] = formula.call([&wide])?;
+        for (x, tolerance) in [(&wide.cast(DType::F32)?, 2e-5), (&wide, 1e-12)] {
+            let results: [_; 3] = built_in.call([x])?;
+            for (result, expected) in results.iter().zip(&expected) {
+                assert_within(&numbers(result)?, &numbers(expected)?, (tolerance, tolerance / 100.0));
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn the_usual_layers_give_what_the_operators_give() {
     on_each_device(|device| {
         let [x, weight, bias] = [

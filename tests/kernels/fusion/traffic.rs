@@ -93,6 +93,33 @@ fn a_group_norms_gradient_stores_no_wide_temporary() -> Result<()> {
 }
 
 #[test]
+fn the_mean_and_the_variance_of_long_columns_take_one_pass() -> Result<()> {
+    let device = hardware();
+    let moments = Fusion::new("moments", |[x]| {
+        let centred = x - x.mean([0, 1]);
+        [x.mean([0, 1]), (centred * centred).sum([0, 1])]
+    });
+    // The plan of the first call serves the second, but not the last.
+    for (shape, centre) in [([190, 45, 3], 1e4), ([7, 2, 3], 0.0), ([190, 0, 3], 0.0)] {
+        let x = numbers(&any::<f32>(&device, &shape, 1)?)?;
+        let x = Vec::from_iter(x.iter().map(|x| (x + centre) as f32));
+        let tensor = AnyTensor::from(Tensor::from_slice(&device, shape, &x)?);
+        let [means, squares] = moments.call([&tensor])?;
+        let column = |first| x.iter().skip(first).step_by(3).map(|&x| f64::from(x));
+        let mean = |first| column(first).sum::<f64>() / (x.len() / 3) as f64;
+        let expected =
+            [0, 1, 2].map(|first| column(first).map(|x| (x - mean(first)).powi(2)).sum());
+        assert_within(&numbers(&squares)?, &expected, (1e-3, 0.0));
+        assert_within(&numbers(&means)?, &[0, 1, 2].map(mean), (1e-6, 1e-6));
+        if centre > 0.0 {
+            let explanation = moments.explain([&tensor])?;
+            assert_eq!(moved_bytes(&explanation) / (4 * x.len()), 1, "{explanation}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_norm_of_long_columns_is_cut_at_each_reduction_and_stores_no_temporary() -> Result<()> {
     let (device, [rows, columns]) = (hardware(), [9001, 3]);
     let backward = Fusion::new("norm", |[x]| {

@@ -353,10 +353,10 @@ impl View {
         View { entry_lengths: Some(lengths), ..view }
     }
 
-    /// One entry of [`View::jagged`], with the length of that entry.
+    /// One entry of [`View::jagged`], with the length of that entry, or of the nearest one.
     pub fn jagged_entry(&self, offsets: Vec<i32>, entry: i32, loops: Loops) -> View {
-        let bounds = usize::try_from(entry).ok().and_then(|entry| offsets.get(entry..entry + 2));
-        let length = bounds.map_or(0, |bounds| bounds[1] - bounds[0]).into();
+        let nearest = entry.clamp(0, offsets.len() as i32 - 2) as usize;
+        let length = (offsets[nearest + 1] - offsets[nearest]).into();
         let entry = Coordinate { value: Some(entry.into()), dims: 0, loops };
         self.jagged(offsets).derive(
             |levels| {

@@ -7,7 +7,7 @@
 
 use super::layouts::{AccessLayout, Layouts};
 use super::schedule::Schedule;
-use crate::ir::{Block, Home, Op, Program, Statement, StatementId, named_values};
+use crate::ir::{Block, Home, Op, Program, Statement, StatementId, Storage, named_values};
 use crate::symbolic::Var;
 use crate::target::Feature;
 
@@ -52,7 +52,7 @@ pub(super) fn plan(schedule: &Schedule, layouts: &Layouts, steps: usize) -> Vec<
         let bytes: usize = tiles.map(|tile| tile.elements() * tile.dtype.size()).sum();
         (bytes > 0).then(|| (loads.iter().map(|load| load.id).collect(), bytes))
     };
-    // Prefetches of one line wait for each other, so what all blocks load is left to the first.
+    // Prefetches of one line wait for each other, so what many blocks load is left to the first.
     let (common, distinct) = foreseeable(program, &program.function.body)
         .into_iter()
         .partition(|load| is_common(program, load));
@@ -76,12 +76,12 @@ pub(super) fn plan(schedule: &Schedule, layouts: &Layouts, steps: usize) -> Vec<
     early.chain(ahead).collect()
 }
 
-/// Whether all programs load about the same elements.
+/// Whether many programs may load the same elements.
 fn is_common(program: &Program, load: &Statement) -> bool {
     let Some(access) = load.op.access() else { return false };
-    let offset = program.offset(access);
-    let elements = program.function.ty(load.results[0]).elements();
-    !offset.mentions(|var| matches!(var, Var::Program(_))) || offset.is_below(elements as i64)
+    let Storage { shape, strides, .. } = &program.tensors[access.tensor];
+    let is_broadcast = shape.iter().zip(strides).any(|(size, stride)| stride.is(0) && !size.is(1));
+    is_broadcast || !program.offset(access).mentions(|var| matches!(var, Var::Program(_)))
 }
 
 /// The loads that could be prefetched ahead: those that move with each loop, and with `None` those that move with the

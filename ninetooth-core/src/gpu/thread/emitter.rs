@@ -6,6 +6,7 @@ use std::hash::Hash;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Operand::Immediate;
+use super::sink::delay_wait;
 use super::*;
 
 /// A map with nested scopes: leaving a scope removes the entries that were inserted in it.
@@ -347,6 +348,7 @@ impl Emitter {
         self.prologue.append(&mut self.instructions);
         let mut instructions = self.prologue;
         remove_dead_code(&mut instructions);
+        delay_wait(&mut instructions);
         let interface = LaunchInterface {
             threads,
             shared_bytes,

@@ -1,5 +1,5 @@
-//! Sinks an epilogue's arithmetic to the stores that use it, so that it overlaps with earlier
-//! stores.
+//! Moves instructions later: an epilogue's arithmetic to the stores that use it, so that it overlaps with earlier
+//! stores, and the wait for the previous launch to the first access.
 
 use rustc_hash::FxHashMap;
 
@@ -35,6 +35,23 @@ pub fn sink(instructions: &mut Vec<Instruction>, parts: &[usize]) {
     placed.reverse();
     placed.sort_by_key(|&(part, _)| part);
     instructions.extend(placed.into_iter().map(|(_, instruction)| instruction));
+}
+
+/// Moves `griddepcontrol.wait`, and the release after it, past the arithmetic that follows. A short kernel then has
+/// its parameters and its first addresses ready when the wait ends.
+pub fn delay_wait(instructions: &mut [Instruction]) {
+    let is_control = |instruction: &Instruction| {
+        matches!(instruction.opcode, Opcode::GridDependencyWait | Opcode::LaunchDependents)
+    };
+    let Some(wait) = instructions.iter().position(|it| it.opcode == Opcode::GridDependencyWait)
+    else {
+        return;
+    };
+    let may_pass = |it: &&Instruction| {
+        is_control(it) || it.opcode.is_pure() && !matches!(it.opcode, Opcode::Load(_))
+    };
+    let count = instructions[wait..].iter().take_while(may_pass).count();
+    instructions[wait..wait + count].sort_by_key(is_control);
 }
 
 fn is_movable(instruction: &Instruction) -> bool {

@@ -49,12 +49,8 @@ impl Maths {
         Some(match operator {
             Operator::Asin if is_cpu || !single => of(Operator::Atan2, &[x, other_leg()]),
             Operator::Acos if is_cpu || !single => of(Operator::Atan2, &[other_leg(), x]),
-            Operator::Sinh if is_cpu || !single => {
-                trigonometry::sinh(x, |x| of(Operator::Expm1, &[x]))
-            }
-            Operator::Asinh if is_cpu || !single => {
-                trigonometry::asinh(x, |x| of(Operator::Log1p, &[x]))
-            }
+            Operator::Sinh if !single => trigonometry::sinh(x, |x| of(Operator::Expm1, &[x])),
+            Operator::Asinh if !single => trigonometry::asinh(x, |x| of(Operator::Log1p, &[x])),
             Operator::Atan2 if !is_cpu || !single => trigonometry::atan2(x, operands[1]),
             _ if is_cpu && !single => return None,
             Operator::Erf => erf(x),

@@ -9,7 +9,7 @@ use ninetooth_core::symbolic::{Expr, Var};
 
 use super::{Axis, Context, Named, Scalars, Walk};
 use crate::cpu::memory::typed;
-use crate::cpu::transfer::DIMS;
+use crate::cpu::transfer::{DIMS, Dim};
 
 pub struct Indexed {
     /// The map without the indices, and without their guards.
@@ -108,18 +108,20 @@ impl Indexed {
             };
             for k in 0..outer[2].count {
                 for j in 0..outer[1].count {
-                    for i in 0..outer[0].count {
-                        let along = |slopes: [i64; 3]| {
-                            let terms = [i, j, k].into_iter().zip(slopes);
-                            terms.fold(0i64, |sum, (at, slope)| {
-                                sum.wrapping_add(slope.wrapping_mul(at as i64))
-                            })
-                        };
-                        line.first = piece.first + along(outer.map(|dim| dim.to));
-                        let start = piece.start.wrapping_add(along(outer.map(|dim| dim.from)));
+                    let along = |slope: fn(Dim) -> i64| {
+                        let across = slope(outer[1]).wrapping_mul(j as i64);
+                        across.wrapping_add(slope(outer[2]).wrapping_mul(k as i64))
+                    };
+                    line.first = piece.first + along(|dim| dim.to);
+                    let mut start = piece.start.wrapping_add(along(|dim| dim.from));
+                    let mut place = corner + j * steps[2] + k * steps[3];
+                    for _ in 0..outer[0].count {
                         line.start = piece.exists.then_some(start);
-                        line.indices = &all[corner + i * steps[1] + j * steps[2] + k * steps[3]..];
+                        line.indices = &all[place..];
                         visit(&line)?;
+                        line.first += outer[0].to;
+                        start = start.wrapping_add(outer[0].from);
+                        place += steps[1];
                     }
                 }
             }

@@ -9,12 +9,15 @@ use rustc_hash::FxHashMap;
 use super::convert::Columns;
 use super::{Fragment, TileEmitter, class_of};
 use crate::element::{DType, Operator};
-use crate::gpu::thread::{Opcode, Operand, Type};
+use crate::gpu::thread::{Class, Opcode, Operand, Type};
 use crate::ir::{Block, Op, Value};
-use crate::layout::{LANE_BITS, LinearMap, Spread, bits};
+use crate::layout::{LANE_BITS, Layout, LinearMap, Spread, bits};
 
 /// The most terms that are added one after another, and not as a tree.
 const LONGEST_CHAIN: usize = 16;
+
+/// The operands of the `select` that made each register.
+type Filled = FxHashMap<Operand, [Operand; 3]>;
 
 impl TileEmitter<'_> {
     pub(super) fn reduce(
@@ -29,12 +32,14 @@ impl TileEmitter<'_> {
         let columns =
             inputs.iter().map(|&input| (self.dtype(input), self.value(input, &layout))).collect();
         let along = layout.tile.axis(axis);
+        let filled = self.filled(inputs, combine, &layout);
         let (mut spread, mut columns) =
-            self.reduce_in_warp(&layout.spread, columns, along, combine);
+            self.reduce_in_warp(&layout.spread, columns, along, (combine, &filled));
         if spread.threads.support() & along != 0 {
             let gathered = into_lanes(&spread, along);
             columns = self.convert_layout(&spread, &columns, &gathered);
-            (spread, columns) = self.reduce_in_warp(&gathered, columns, along, combine);
+            (spread, columns) =
+                self.reduce_in_warp(&gathered, columns, along, (combine, &Filled::default()));
         }
         let tile = self.points(results[0]);
         let reduced = layout.through(&layout.tile.projection(&tile), tile).map(Rc::new);
@@ -51,7 +56,7 @@ impl TileEmitter<'_> {
         spread: &Spread,
         columns: Columns,
         along: u64,
-        combine: &Block,
+        (combine, filled): (&Block, &Filled),
     ) -> (Spread, Columns) {
         let mut lines: BTreeMap<u64, Vec<Vec<Operand>>> = BTreeMap::new();
         for (place, point) in spread.points.iter().enumerate() {
@@ -59,7 +64,7 @@ impl TileEmitter<'_> {
             lines.entry(point & !along).or_default().push(tuple);
         }
         let mut totals: Vec<_> =
-            lines.values().map(|line| self.combine_all(combine, line)).collect();
+            lines.values().map(|line| self.combine_all(combine, filled, line)).collect();
         let mut threads = spread.threads.columns().to_vec();
         if let [(DType::Bool, _)] = columns[..]
             && let Some([operator @ (Operator::And | Operator::Or)]) =
@@ -98,16 +103,57 @@ impl TileEmitter<'_> {
     }
 
     /// Combines as a tree, which is more accurate than a chain and has more to run at once.
-    fn combine_all(&mut self, combine: &Block, tuples: &[Vec<Operand>]) -> Vec<Operand> {
+    fn combine_all(
+        &mut self,
+        combine: &Block,
+        filled: &Filled,
+        tuples: &[Vec<Operand>],
+    ) -> Vec<Operand> {
         if let [only] = tuples {
             return only.clone();
+        }
+        // The elements of a vector are on one side of the edge, so one `selp` serves them all.
+        let choices: Option<Vec<_>> = tuples.iter().map(|tuple| filled.get(&tuple[0])).collect();
+        if let Some(choices) = choices
+            && let &[exists, _, fill] = choices[0]
+            && choices.iter().all(|choice| choice[0] == exists)
+        {
+            let bare: Vec<_> = choices.iter().map(|choice| vec![choice[1]]).collect();
+            let total = self.combine_all(combine, &Filled::default(), &bare)[0];
+            return vec![self.emitter.select(Class::B32, exists, total, fill)];
         }
         if let Some(sum) = self.fused_sum(combine, tuples) {
             return vec![sum];
         }
         let (left, right) = tuples.split_at(tuples.len() / 2);
-        let (left, right) = (self.combine_all(combine, left), self.combine_all(combine, right));
+        let (left, right) =
+            (self.combine_all(combine, filled, left), self.combine_all(combine, filled, right));
         self.combine(combine, &left, &right)
+    }
+
+    /// Nothing, unless the input is a tile of `f32` whose missing elements hold a constant that combines with itself to
+    /// itself. A `dot` may have overwritten the tile as it was before that.
+    fn filled(&mut self, inputs: &[Value], combine: &Block, layout: &Rc<Layout>) -> Filled {
+        if let &[input] = inputs
+            && let Some(Op::Map(Operator::Select, operands)) = self.definitions[input.0]
+            && let Some(&Op::Constant(fill)) = self.definitions[operands[2].0]
+            && let Some(&[operator]) = combine.separate_operators().as_deref()
+            && (matches!(operator, Operator::Max | Operator::Min)
+                || operator == Operator::Add && fill << 33 == 0)
+            && self.dtype(input) == DType::F32
+            && !self.has_dot
+            && self.layouts.layout(input) == *layout
+        {
+            let [results, exists, bare] =
+                [input, operands[0], operands[1]].map(|value| self.value(value, layout));
+            let choice = |place: usize| [exists[place], bare[place], Operand::Immediate(fill)];
+            return results
+                .into_iter()
+                .enumerate()
+                .map(|(place, result)| (result, choice(place)))
+                .collect();
+        }
+        Filled::default()
     }
 
     /// A short sum of exact products, as a chain of `fma`s. These round just where the additions would.
