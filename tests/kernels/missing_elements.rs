@@ -110,6 +110,42 @@ fn what_an_atomic_gives_has_the_conditions_of_its_operand() {
 }
 
 #[test]
+fn a_row_that_is_missing_on_both_sides_stays_so_through_several_choices() {
+    #[kernel]
+    fn choose(x: &Tensor<i32>, out: &mut Tensor<i32>) {
+        apply((x.tile((.., 1)), out.tile((1, 1))), |x, out| {
+            let absent = x.flatten(..).limit(0, program_id(0)).tile(16).at(0).load().sum(0);
+            let once = select(absent > full(1, 3), scalar(5), absent);
+            out.store(select(absent == full(1, 3), once, absent).sum(0).or(MISSING));
+        });
+    }
+    on_each_device(|device| {
+        let mut out = Tensor::zeros(device, [1, 1])?;
+        choose(&Tensor::zeros(device, [13, 1])?, &mut out)?;
+        assert_eq!(out.to_vec()?, [MISSING]);
+        Ok(())
+    });
+}
+
+/// A size of 1 from `arange` is not stretched, so the `keep` involves it, and the sum consumes that.
+#[test]
+fn either_side_of_a_branch_can_make_a_size_of_one_a_real_dimension() {
+    #[kernel]
+    fn branch(#[shape(1)] x: &Tensor<i64>, out: &mut Tensor<i64>) {
+        apply((x.tile(1), out.tile(1)), |x, out| {
+            let chosen = if x.load() < 0 { full(1, 3) } else { arange(1) };
+            out.store((arange(1) + scalar(7).keep(chosen > 4)).sum(0).or(-1));
+        });
+    }
+    on_each_device(|device| {
+        let mut out = Tensor::zeros(device, [1])?;
+        branch(&vector(device, &[0])?, &mut out)?;
+        assert_eq!(out.to_vec()?, [0]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_gather_has_the_missing_rows_of_its_indices() {
     #[kernel]
     fn bags(ids: &Tensor<i32>, table: &Tensor<i32>, counts: &mut Tensor<i32>) {

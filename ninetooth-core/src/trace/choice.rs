@@ -54,33 +54,29 @@ impl Tracer {
             condition.causes =
                 condition.causes.iter().filter(|cause| !pairs.contains(cause)).cloned().collect();
         }
-        // A pair may come from either kind of condition, and a reduction may consume only one of the two.
-        let all_pairs = pairs.clone();
+        // Any of the conditions that are chosen between may be the one that a pair makes fail, and a reduction may
+        // consume only some of them. So each takes all pairs.
+        for carrier in shared.iter_mut().filter(|condition| is_chosen.contains(&condition.holds)) {
+            *carrier = carrier.clone().implying(pairs.iter().cloned());
+        }
         for derived in [false, true] {
             let sides = [&then, &otherwise].map(|side| {
                 Vec::from_iter(side.iter().filter(|condition| condition.derived == derived))
             });
-            let mut left = all_pairs.clone();
-            shared.extend(self.chosen_condition(chosen, axes, sides, derived, &mut left));
-            pairs.retain(|pair| left.contains(pair));
-        }
-        if let Some(carrier) =
-            shared.iter_mut().find(|condition| is_chosen.contains(&condition.holds))
-        {
-            *carrier = carrier.clone().implying(pairs);
+            shared.extend(self.chosen_condition(chosen, axes, sides, derived, &pairs));
         }
         Ok(self.masked(value, &frame, shared))
     }
 
     /// Selects between the conjunctions of two sides' conditions, unless both sides have none. If the
-    /// result can fail, it takes over the causes in `pairs`.
+    /// result can fail, it also has the causes in `pairs`.
     fn chosen_condition(
         &mut self,
         chosen: Value,
         axes: Axes,
         [then, otherwise]: [Vec<&Condition>; 2],
         derived: bool,
-        pairs: &mut Vec<Cause>,
+        pairs: &[Cause],
     ) -> Option<Condition> {
         if then.is_empty() && otherwise.is_empty() {
             return None;
@@ -92,7 +88,7 @@ impl Tracer {
         });
         let mut causes = self.chosen_causes(chosen, axes, causes_of(then), causes_of(otherwise));
         if !self.always_holds(holds) {
-            causes.append(pairs);
+            causes.extend_from_slice(pairs);
         }
         Some(Condition { holds, causes: self.by_kind(causes).into(), derived })
     }

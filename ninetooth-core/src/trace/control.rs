@@ -95,9 +95,12 @@ pub fn branch(condition: Handle, sides: [&dyn Fn() -> Vec<Handle>; 2]) -> Vec<Ha
                 return Ok(given[at]);
             }
             let tile = match (then[at].is_same(&otherwise[at]), scalar) {
-                (true, Some(_)) => then[at].clone(),
+                (true, Some(_)) => {
+                    let substantial = then[at].substantial | otherwise[at].substantial;
+                    Masked { substantial, ..then[at].clone() }
+                }
                 (true, None) => {
-                    let frame = tracer.common_frame([&whole, &then[at]])?;
+                    let frame = tracer.common_frame([&whole, &then[at], &otherwise[at]])?;
                     tracer.stretch(&then[at], frame)
                 }
                 (false, _) => tracer.select(&whole, &then[at], &otherwise[at])?,

@@ -68,7 +68,11 @@ fn gelu_has_the_first_and_second_derivatives_of_its_formula() {
         for (x, tolerance) in [(&wide.cast(DType::F32)?, 2e-5), (&wide, 1e-12)] {
             let results: [_; 3] = built_in.call([x])?;
             for (result, expected) in results.iter().zip(&expected) {
-                assert_within(&numbers(result)?, &numbers(expected)?, (tolerance, tolerance / 100.0));
+                assert_within(
+                    &numbers(result)?,
+                    &numbers(expected)?,
+                    (tolerance, tolerance / 100.0),
+                );
             }
         }
         Ok(())
