@@ -206,6 +206,17 @@ def ratios(name: str, graph: Graph, ours: Function) -> list[float]:
     return [forward, ratio(trained), first_calls[0] / first_calls[1]]
 
 
+def over_operator(name: str, graph: Graph) -> float:
+    """A fusion's time over that of the operator of its name."""
+    from peers import ROUNDS, microseconds
+
+    sets = [inputs_of(name, graph, torch.bfloat16, 0.1) for _ in range(2)]
+    runs = [getattr(module, name) for module in (model_graphs, ninetooth.ops)]
+    with torch.no_grad():
+        rounds = [[microseconds(run, sets) for run in runs] for _ in range(ROUNDS)]
+    return float(statistics.median(fused / own for fused, own in rounds))
+
+
 def main() -> None:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
@@ -228,6 +239,9 @@ def main() -> None:
     if is_timed:
         means = (statistics.geometric_mean(column) for column in zip(*rows, strict=True))
         print(f"{'geometric mean':34}", *(f"{mean:6.2f}" for mean in means))
+        for name in ("rms_norm", "layer_norm", "softmax", "silu_and_mul"):
+            ratio = over_operator(name, graphs(is_small=False)[name])
+            print(f"{name} as a fusion takes {ratio:.3f} times the operator's time")
 
 
 if __name__ == "__main__":

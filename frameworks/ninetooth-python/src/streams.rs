@@ -1,8 +1,9 @@
 //! Runs a call's launches on its device and stream, without the GIL.
 
 use std::cell::RefCell;
-use std::sync::{Arc, OnceLock};
-use std::{process, ptr};
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ninetooth::cudarc::driver::result::ctx;
 use ninetooth::cudarc::driver::sys::{CUcontext, is_culib_present};
@@ -92,9 +93,18 @@ pub fn synchronize() -> Result<()> {
 
 /// A child of `fork` has neither the CPU's worker threads nor a usable CUDA context, and a lock may be held for good.
 pub fn ensure_not_forked() -> Result<()> {
-    static FIRST_USER: OnceLock<u32> = OnceLock::new();
-    let process = process::id();
-    if *FIRST_USER.get_or_init(|| process) == process {
+    static IS_FORKED: AtomicBool = AtomicBool::new(false);
+    // Comparing process ids would take a system call each time, which in a sandbox is as slow as the launch.
+    #[cfg(unix)]
+    {
+        extern "C" fn in_child() {
+            IS_FORKED.store(true, Ordering::Relaxed);
+        }
+        static FIRST_USE: std::sync::Once = std::sync::Once::new();
+        // SAFETY: the handler only stores to an atomic, and Python never unloads an extension.
+        FIRST_USE.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    }
+    if !IS_FORKED.load(Ordering::Relaxed) {
         return Ok(());
     }
     let message = "ninetooth cannot run in a process that was forked after its first use: start that with `spawn` or `forkserver`";

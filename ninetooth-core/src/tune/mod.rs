@@ -15,7 +15,7 @@ mod sketch;
 
 pub use bound::Bound;
 pub use constants::Constants;
-pub use rank::{Predictor, Ranked, shortlist, siblings};
+pub use rank::{Predictor, Ranked, neighbours, shortlist, siblings};
 pub use sample::{Sample, Table};
 pub use search::Census;
 

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use rustc_hash::FxHashSet;
 
 use super::{Bound, Constants, Machine, Sample, Space, cost, dot_cost, search};
-use crate::config::{ConfigValues, LaunchSettings};
+use crate::config::{ConfigValues, LaunchSettings, Setting};
 use crate::gpu::plan::{Outline, Schedule};
 use crate::ir::{IndexWidth, Program};
 use crate::passes::legalise_dots;
@@ -319,6 +319,23 @@ pub fn siblings(ranked: &[Ranked], config: &ConfigValues) -> Vec<ConfigValues> {
         .collect()
 }
 
+/// A config, and those that differ from it by doubling, or else by halving, one block size, its warps, or both.
+pub fn neighbours(ranked: &[Ranked], config: &ConfigValues) -> Vec<ConfigValues> {
+    let is_next = |other: &&ConfigValues| {
+        let (own, others) = (&config.tunables, &other.tunables);
+        let mut changed: Vec<_> =
+            own.iter().zip(others).filter(|(a, b)| a != b).map(|(&a, &b)| [a, b]).collect();
+        let warps = [config, other].map(|it| it.settings.warps as i64);
+        let is_near = changed.len() <= 1
+            && other.with(Setting::Warps, config.settings.warps).settings == config.settings;
+        changed.extend((warps[0] != warps[1]).then_some(warps));
+        is_near
+            && (changed.iter().all(|[a, b]| 2 * a == *b)
+                || changed.iter().all(|[a, b]| *a == 2 * b))
+    };
+    ranked.iter().map(|ranked| &ranked.config).filter(is_next).cloned().collect()
+}
+
 /// A split program is bound by its loads, so its warps matter too little to take places in the first race.
 fn family(config: &ConfigValues) -> (&[i64], [usize; 6], Option<usize>) {
     let LaunchSettings { warps, splits, .. } = config.settings;
@@ -328,6 +345,27 @@ fn family(config: &ConfigValues) -> (&[i64], [usize; 6], Option<usize>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn neighbours_are_one_step_up_or_down() {
+        let config = |rows: i64, lanes: i64, warps: usize, prefetch: usize| {
+            let settings = LaunchSettings { warps, prefetch, ..LaunchSettings::default() };
+            ConfigValues { tunables: vec![rows, lanes], settings }
+        };
+        let near =
+            [config(16, 4, 2, 1), config(32, 4, 2, 1), config(16, 4, 1, 1), config(16, 8, 4, 1)];
+        let far =
+            [config(32, 8, 2, 1), config(64, 4, 2, 1), config(32, 4, 1, 1), config(32, 4, 2, 2)];
+        let ranked = |config: &ConfigValues| Ranked {
+            config: config.clone(),
+            cost: 1.0,
+            fills_vectors: true,
+        };
+        assert_eq!(
+            neighbours(&Vec::from_iter(near.iter().chain(&far).map(ranked)), &near[0]),
+            near
+        );
+    }
 
     #[test]
     fn configs_that_prefetch_do_not_crowd_out_those_that_do_not() {

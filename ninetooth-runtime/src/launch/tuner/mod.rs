@@ -9,11 +9,12 @@ mod tests;
 
 use std::fmt::Display;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ninetooth_core::config::{Config, ConfigValues};
 use ninetooth_core::specialise::Binding;
 use ninetooth_core::trace::Trace;
-use ninetooth_core::tune::{Ranked, Sample, Space, Table, shortlist, siblings};
+use ninetooth_core::tune::{Ranked, Sample, Space, Table, neighbours, shortlist, siblings};
 use ninetooth_core::{COMPILER, ErrorKind, Hash, Result, Target, commas, error};
 
 use super::build::Demand;
@@ -29,6 +30,9 @@ use race::Outcome;
 /// The most configs that race, unless the device's settings say otherwise.
 const MAX_CONFIGS_ON_GPU: usize = 20;
 const MAX_CONFIGS_ON_CPU: usize = 6;
+
+/// No race of a winner against its neighbours starts later than this after the first race did.
+const CLIMBING_BUDGET: Duration = Duration::from_millis(500);
 
 /// One launch whose config is to be chosen.
 pub struct Tuner<'a, 'call> {
@@ -223,20 +227,37 @@ impl<'a, 'call> Tuner<'a, 'call> {
         }
     }
 
-    /// Races the shortlist, and then the winner against those of its siblings that the shortlist lacked.
+    /// Races the shortlist, and then the winner against those of its neighbours and siblings that the shortlist lacked.
     fn find_winner(&self, ranked: &[Ranked], configs: &[ConfigValues]) -> Result<Option<Outcome>> {
-        let favourite = &ranked[0];
+        let (favourite, start) = (&ranked[0], Instant::now());
         if configs.len() <= 1 {
             let winner = favourite.config.clone();
-            return Ok(Some(Outcome { winner, micros: None, disagreement: None }));
+            return Ok(Some(Outcome { winner, micros: None, upset: false, disagreement: None }));
         }
-        let Some(first) = self.race(configs, favourite.cost)? else { return Ok(None) };
-        let siblings = siblings(ranked, &first.winner);
-        if siblings.iter().all(|sibling| configs.contains(sibling)) {
-            return Ok(Some(first));
+        let Some(mut best) = self.race(configs, favourite.cost)? else { return Ok(None) };
+        let mut raced = configs.to_vec();
+        let mut challenge = |best: &mut Outcome, rivals: Vec<ConfigValues>| -> Result<bool> {
+            let is_new = rivals.iter().any(|rival| !raced.contains(rival));
+            let outcome = if is_new { self.race(&rivals, favourite.cost)? } else { None };
+            raced.extend(rivals);
+            let Some(outcome) = outcome else { return Ok(false) };
+            let has_lost = outcome.winner != best.winner;
+            *best = Outcome {
+                disagreement: best.disagreement.take().or(outcome.disagreement),
+                ..outcome
+            };
+            Ok(has_lost)
+        };
+        // A model that is wrong about its favourite may have left the best out, as where the data decide the trip counts.
+        let mut may_climb =
+            best.upset && !self.trace.has_dot() && self.device.0.settings.max_configs.is_none();
+        while may_climb && start.elapsed() < CLIMBING_BUDGET {
+            let rivals = neighbours(ranked, &best.winner);
+            may_climb = challenge(&mut best, rivals)?;
         }
-        let Some(second) = self.race(&siblings, favourite.cost)? else { return Ok(Some(first)) };
-        Ok(Some(Outcome { disagreement: first.disagreement.or(second.disagreement), ..second }))
+        let rivals = siblings(ranked, &best.winner);
+        challenge(&mut best, rivals)?;
+        Ok(Some(best))
     }
 
     /// What the disk cache keeps of a race.

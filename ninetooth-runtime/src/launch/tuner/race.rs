@@ -33,6 +33,10 @@ const LONGEST_TIMING_MICROS: f64 = 4000.0;
 const LONG_TIMING_MICROS: f64 = 2000.0;
 const HOPELESS: f64 = 2.0;
 
+/// A candidate loses by far if its first timing is over this many times the best, plus this many microseconds.
+const UPSET: f64 = 1.25;
+const UPSET_MICROS: f64 = 5.0;
+
 /// The most instructions of a candidate. The driver takes about a second for these. While fewer than two candidates
 /// are so short, the limit grows.
 const MAX_INSTRUCTIONS: [usize; 3] = [12_000, 36_000, usize::MAX];
@@ -59,6 +63,8 @@ pub struct Outcome {
     pub winner: ConfigValues,
     /// The winner's time in microseconds, unless it had no rival.
     pub micros: Option<f64>,
+    /// Whether the first config lost by far, on a GPU.
+    pub upset: bool,
     pub disagreement: Option<Disagreement>,
 }
 
@@ -140,9 +146,12 @@ impl Race<'_, '_> {
             candidates.extend(unless_too_large(self.candidate(entrant, launches, workspace))?);
         }
         let disagreement = self.warm_up(&mut candidates)?;
+        let mut upset = false;
         // The CPU's first runs meet page faults.
         if self.tuner.is_on_real_gpu() {
             let best = candidates.iter().map(|it| it.first_micros).fold(f64::INFINITY, f64::min);
+            upset =
+                candidates.first().is_some_and(|it| it.first_micros > UPSET * best + UPSET_MICROS);
             candidates.retain(|candidate| {
                 candidate.first_micros <= HOPELESS * best
                     || candidate.first_micros / candidate.scale < LONG_TIMING_MICROS
@@ -154,6 +163,7 @@ impl Race<'_, '_> {
         Ok(candidates.first().map(|winner| Outcome {
             winner: winner.config.clone(),
             micros: Some(winner.median()),
+            upset,
             disagreement,
         }))
     }
