@@ -52,7 +52,6 @@ pub(super) fn plan(schedule: &Schedule, layouts: &Layouts, steps: usize) -> Vec<
         let bytes: usize = tiles.map(|tile| tile.elements() * tile.dtype.size()).sum();
         (bytes > 0).then(|| (loads.iter().map(|load| load.id).collect(), bytes))
     };
-    // Prefetches of one line wait for each other, so what many blocks load is left to the first.
     let (common, distinct) = foreseeable(program, &program.function.body)
         .into_iter()
         .partition(|load| is_common(program, load));
@@ -76,7 +75,8 @@ pub(super) fn plan(schedule: &Schedule, layouts: &Layouts, steps: usize) -> Vec<
     early.chain(ahead).collect()
 }
 
-/// Whether many programs may load the same elements.
+/// Whether many programs may load the same elements. Prefetches of one line wait for each other, so only the first block
+/// makes those, and only early.
 fn is_common(program: &Program, load: &Statement) -> bool {
     let Some(access) = load.op.access() else { return false };
     let Storage { shape, strides, .. } = &program.tensors[access.tensor];
@@ -91,6 +91,7 @@ pub fn streams(program: &Program) -> Vec<(Option<StatementId>, Vec<&Statement>)>
         let mut loads = foreseeable(program, block);
         loads.retain(|load| {
             load.op.access().is_some_and(|access| program.offset(access).mentions(moves))
+                && !is_common(program, load)
         });
         loads
     };
