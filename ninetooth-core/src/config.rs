@@ -191,7 +191,7 @@ impl Setting {
             Setting::Wave => (1..=256).collect(),
             Setting::Serial => powers_of_two(6),
             Setting::Prefetch => vec![1, 2, 3],
-            // Larger clusters are not portable.
+            Setting::Spread if arch.has(Feature::LargeClusters) => vec![1, 2, 4, 8, 16],
             Setting::Spread if arch.has(Feature::Clusters) => vec![1, 2, 4, 8],
             // A block has at most 32 warps, and producers are some of them.
             Setting::Warps if trace.has_dot() => vec![1, 2, 4, 8, 16],

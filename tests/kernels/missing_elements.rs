@@ -146,6 +146,34 @@ fn either_side_of_a_branch_can_make_a_size_of_one_a_real_dimension() {
 }
 
 #[test]
+fn a_sorted_line_whose_indices_are_all_out_of_range_counts_as_empty() {
+    fn count(x: Tile<i32>) -> Tile<i32> {
+        x.or(0).argsort(1).take(0, x.or(0).sum(0) + 100).count(0)
+    }
+    check(count, &[0; 4]);
+}
+
+#[test]
+fn a_loop_replaces_what_was_taken_from_out_of_range() {
+    #[kernel]
+    fn replace(x: &Tensor<i32>, out: &mut Tensor<i32>) {
+        apply((x.tile((2, 4)), out.tile((2, 4))), |x, out| {
+            let mut carried = x.load().take(0, full::<i32>((2, 4), 3));
+            for i in 0..out.source_shape().elements() {
+                carried = full((2, 4), 7).keep(i.to::<i32>() == 0);
+            }
+            out.store(carried);
+        });
+    }
+    on_each_device(|device| {
+        let mut out = Tensor::zeros(device, [1, 4])?;
+        replace(&Tensor::zeros(device, [1, 4])?, &mut out)?;
+        assert_eq!(out.to_vec()?, [7; 4]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_gather_has_the_missing_rows_of_its_indices() {
     #[kernel]
     fn bags(ids: &Tensor<i32>, table: &Tensor<i32>, counts: &mut Tensor<i32>) {

@@ -14,8 +14,9 @@ fn in_each_way<Outputs>(
     launch: impl Fn(&Config, &mut Outputs) -> Result<()>,
     check_and_spoil: impl Fn(&mut Outputs) -> Result<()>,
 ) -> Result<()> {
-    for (setting, parts, warps) in
-        [("spread", 2, 1), ("spread", 8, 2), ("splits", 4, 2), ("splits", 32, 1)]
+    let largest = if device.properties().compute_capability == Some((9, 0)) { 16 } else { 4 };
+    let spreads = [("spread", 2, 1), ("spread", 8, 2), ("spread", largest, 1)];
+    for (setting, parts, warps) in spreads.into_iter().chain([("splits", 4, 2), ("splits", 32, 1)])
     {
         let config = pinned.clone().with(setting, parts).with("warps", warps);
         println!("{config}");

@@ -35,6 +35,7 @@ enum {
     CU_CAPTURE_RELAXED = 2,
     CU_DEPENDENT_LAUNCH = 6,
     CU_MAX_DYNAMIC_SHARED = 8,
+    CU_LARGE_CLUSTERS_ALLOWED = 14,
     CU_MULTIPROCESSORS = 16,
     CU_MAJOR = 75,
     CU_MINOR = 76,
@@ -255,6 +256,7 @@ static int find_functions(const struct variant *variant, void *module, int proce
         int count = 0;
         TRY(cuModuleGetFunction(function, module, stage->entry));
         TRY(cuFuncSetAttribute(*function, CU_MAX_DYNAMIC_SHARED, (int)stage->shared_bytes));
+        if (stage->cluster > 8) TRY(cuFuncSetAttribute(*function, CU_LARGE_CLUSTERS_ALLOWED, 1));
         loaded->most_blocks[index] = LARGE;
         if (stage->persistent && stage->cluster > 1) {
             struct cu_launch launch = geometry(stage, processors, LARGE);

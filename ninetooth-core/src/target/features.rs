@@ -36,6 +36,8 @@ pub enum Feature {
     TmaToBlock,
     /// Clusters of blocks, which store to each other's shared memory with `st.async`.
     Clusters,
+    /// Clusters of 16 blocks. A kernel must opt in to over 8, and a part of a GPU may have no room for them.
+    LargeClusters,
     /// Clusters of blocks that share TMA loads by multicast.
     Multicast,
     Stmatrix,
@@ -82,7 +84,8 @@ pub(super) const SM_90: Features = AMPERE.and(&[
     InlineWarpSync,
     Clusters,
 ]);
-pub(super) const HOPPER: Features = SM_90.and(&[Tma, Multicast, Stmatrix, Wgmma, SetMaxNReg]);
+pub(super) const HOPPER: Features =
+    SM_90.and(&[LargeClusters, Tma, Multicast, Stmatrix, Wgmma, SetMaxNReg]);
 /// ptxas advises against multicast in code that may run on other GPUs than those of the data centre.
 pub(super) const BLACKWELL: Features = SM_90.and(&[Fp8MmaSync, Tma, TmaToBlock, Stmatrix]);
 pub(super) const SM_100A: Features = BLACKWELL.and(&[Multicast, SetMaxNReg]);

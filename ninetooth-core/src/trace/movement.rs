@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::conditions::{Axes, Cause, Condition, Unreshaped, causes_of};
+use super::conditions::{Axes, Cause, Condition, Unreshaped, causes_of, values_of};
 use super::{Frame, Masked, Tracer};
 use crate::Result;
 use crate::element::{DType, Operator};
@@ -145,8 +145,15 @@ impl Tracer {
         })?;
         let written = self.dependence_of(indices);
         let of_indices = causes_of(&self.conditions_in(indices, &frame));
-        let inside = self.condition(inside, axes, &written).implying(of_indices);
-        Ok(self.masked(moved.value, &frame, moved.conditions.into_iter().chain([inside])))
+        let inside = self.condition(inside, axes, &written);
+        // A test that has been taken along may fail wherever an index is out of range, so that is among its causes.
+        let unmoved = values_of(&tile.conditions);
+        let mut conditions = moved.conditions;
+        for condition in conditions.iter_mut().filter(|it| !unmoved.contains(&it.holds)) {
+            *condition = condition.clone().implying(causes_of([&inside]));
+        }
+        conditions.push(inside.implying(of_indices));
+        Ok(self.masked(moved.value, &frame, conditions))
     }
 
     /// The condition `holds` of a tile that has been sorted along an axis. For each kind of cause,

@@ -52,6 +52,12 @@ pub struct EncodedTensorMap([u64; 16]);
 pub type Launch =
     unsafe extern "C" fn(&LaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void) -> CUresult;
 
+/// `CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED`.
+pub const LARGE_CLUSTERS_ALLOWED: c_int = 14;
+
+/// `cuFuncSetAttribute`.
+pub type SetFunctionAttribute = unsafe extern "C" fn(CUfunction, c_int, c_int) -> CUresult;
+
 /// `cuOccupancyMaxActiveClusters`.
 pub type MaxActiveClusters =
     unsafe extern "C" fn(&mut c_int, CUfunction, &LaunchConfig) -> CUresult;

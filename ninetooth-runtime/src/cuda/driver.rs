@@ -23,6 +23,7 @@ pub struct Driver {
     /// The CUDA version that it supports, as `1000 * major + 10 * minor`.
     pub version: c_int,
     pub launch: abi::Launch,
+    pub set_function_attribute: abi::SetFunctionAttribute,
     pub max_active_clusters: abi::MaxActiveClusters,
     pub encode_tiled: abi::EncodeTiled,
     pub encode_im2col: abi::EncodeIm2col,
@@ -110,6 +111,7 @@ fn start() -> Result<Driver> {
         Ok(Driver {
             version,
             launch: symbol("cuLaunchKernelEx")?,
+            set_function_attribute: symbol("cuFuncSetAttribute")?,
             max_active_clusters: symbol("cuOccupancyMaxActiveClusters")?,
             encode_tiled: symbol("cuTensorMapEncodeTiled")?,
             encode_im2col: symbol("cuTensorMapEncodeIm2col")?,

@@ -114,14 +114,19 @@ impl Function {
             ..Function::find(module, entry)?
         };
         function.allow_shared(interface.shared_bytes)?;
-        if interface.persistent {
-            function.max_blocks =
-                function.resident_blocks(cuda.description.properties.processors as u32)?;
-            ensure!(
-                function.max_blocks > 0,
-                Config,
-                "the GPU has no room for one block of this config"
-            );
+        let is_large = interface.has_large_cluster();
+        if is_large {
+            // SAFETY: the function is loaded.
+            check("allowing a large cluster", unsafe {
+                (driver()?.set_function_attribute)(function.handle, abi::LARGE_CLUSTERS_ALLOWED, 1)
+            })?;
+        }
+        if interface.persistent || is_large {
+            let blocks = function.resident_blocks(cuda.description.properties.processors as u32)?;
+            ensure!(blocks > 0, Config, "the GPU has no room for one block of this config");
+            if interface.persistent {
+                function.max_blocks = blocks;
+            }
         }
         Ok(function)
     }

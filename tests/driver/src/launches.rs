@@ -101,7 +101,8 @@ impl Driver {
         assert_eq!([blocks[1], blocks[2], threads[1], threads[2]], [1; 4], "the mock has only x");
         valid(
             threads[0] as usize == kernel.interface.threads
-                && shared_bytes <= function.shared_limit,
+                && shared_bytes <= function.shared_limit
+                && kernel.interface.cluster <= function.cluster_limit,
         )?;
         valid(
             (1..1 << 31).contains(&blocks[0]) && blocks[0] % kernel.interface.cluster as u32 == 0,

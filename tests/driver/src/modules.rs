@@ -36,6 +36,7 @@ pub struct Function {
     /// The number of tensor maps that follow its parameters.
     pub maps: usize,
     pub shared_limit: usize,
+    pub cluster_limit: usize,
 }
 
 /// The caller's buffer for error messages.
@@ -137,8 +138,13 @@ unsafe fn load(module: &mut Handle, image: *const c_void, log: Log) -> CUresult 
         let entries = driver.read(image, log)?;
         let context = driver.current();
         let add = |ptx::Entry { name, kernel, maps }| {
-            let function =
-                Function { context, kernel: Arc::new(kernel), maps, shared_limit: 48 << 10 };
+            let function = Function {
+                context,
+                kernel: Arc::new(kernel),
+                maps,
+                shared_limit: 48 << 10,
+                cluster_limit: 8,
+            };
             (name, driver.functions.add(function))
         };
         let functions = entries.into_iter().map(add).collect();
@@ -244,15 +250,20 @@ extern "C" fn cuFuncGetAttribute(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuFuncSetAttribute(
-    function: Handle,
-    attribute: CUfunction_attribute,
-    bytes: i32,
-) -> CUresult {
-    assert_eq!(attribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+extern "C" fn cuFuncSetAttribute(function: Handle, attribute: i32, value: i32) -> CUresult {
+    const MAX_DYNAMIC_SHARED_SIZE_BYTES: i32 = 8;
+    const NON_PORTABLE_CLUSTER_SIZE_ALLOWED: i32 = 14;
     call(|driver| {
-        valid(bytes as usize <= driver.gpu().shared_limit)?;
-        driver.functions[function].shared_limit = bytes as usize;
+        match attribute {
+            MAX_DYNAMIC_SHARED_SIZE_BYTES => {
+                valid(value as usize <= driver.gpu().shared_limit)?;
+                driver.functions[function].shared_limit = value as usize;
+            }
+            NON_PORTABLE_CLUSTER_SIZE_ALLOWED => {
+                driver.functions[function].cluster_limit = 8 << value
+            }
+            _ => panic!("the mock has no attribute {attribute}"),
+        }
         Ok(())
     })
 }

@@ -21,6 +21,11 @@ pub struct LaunchInterface {
 }
 
 impl LaunchInterface {
+    /// Whether its cluster is larger than every GPU allows, so that the kernel must opt in.
+    pub fn has_large_cluster(&self) -> bool {
+        self.cluster > 8
+    }
+
     /// A line of text that only this version of the compiler can read back. `None` if an expression has no
     /// text form.
     pub fn encode(&self) -> Option<String> {

@@ -113,14 +113,15 @@ impl TileEmitter<'_> {
             return only.clone();
         }
         // The elements of a vector are on one side of the edge, so one `selp` serves them all.
-        let choices: Option<Vec<_>> = tuples.iter().map(|tuple| filled.get(&tuple[0])).collect();
-        if let Some(choices) = choices
-            && let &[exists, _, fill] = choices[0]
-            && choices.iter().all(|choice| choice[0] == exists)
+        if let Some(&[exists, ..]) = filled.get(&tuples[0][0])
+            && tuples.iter().flatten().all(|it| filled.get(it).is_some_and(|it| it[0] == exists))
         {
-            let bare: Vec<_> = choices.iter().map(|choice| vec![choice[1]]).collect();
-            let total = self.combine_all(combine, &Filled::default(), &bare)[0];
-            return vec![self.emitter.select(Class::B32, exists, total, fill)];
+            let bare = |tuple: &Vec<Operand>| tuple.iter().map(|it| filled[it][1]).collect();
+            let bare: Vec<_> = tuples.iter().map(bare).collect();
+            let totals = self.combine_all(combine, &Filled::default(), &bare);
+            let fill =
+                |(total, first)| self.emitter.select(Class::B32, exists, total, filled[first][2]);
+            return totals.into_iter().zip(&tuples[0]).map(fill).collect();
         }
         if let Some(sum) = self.fused_sum(combine, tuples) {
             return vec![sum];
@@ -131,29 +132,33 @@ impl TileEmitter<'_> {
         self.combine(combine, &left, &right)
     }
 
-    /// Nothing, unless the input is a tile of `f32` whose missing elements hold a constant that combines with itself to
-    /// itself. A `dot` may have overwritten the tile as it was before that.
+    /// The inputs that are tiles of `f32` whose missing elements hold a constant that combines with itself to itself.
+    /// A `dot` may have overwritten such a tile as it was before that.
     fn filled(&mut self, inputs: &[Value], combine: &Block, layout: &Rc<Layout>) -> Filled {
-        if let &[input] = inputs
-            && let Some(Op::Map(Operator::Select, operands)) = self.definitions[input.0]
-            && let Some(&Op::Constant(fill)) = self.definitions[operands[2].0]
-            && let Some(&[operator]) = combine.separate_operators().as_deref()
-            && (matches!(operator, Operator::Max | Operator::Min)
-                || operator == Operator::Add && fill << 33 == 0)
-            && self.dtype(input) == DType::F32
-            && !self.has_dot
-            && self.layouts.layout(input) == *layout
-        {
-            let [results, exists, bare] =
-                [input, operands[0], operands[1]].map(|value| self.value(value, layout));
-            let choice = |place: usize| [exists[place], bare[place], Operand::Immediate(fill)];
-            return results
-                .into_iter()
-                .enumerate()
-                .map(|(place, result)| (result, choice(place)))
-                .collect();
+        let mut filled = Filled::default();
+        let operators = combine.separate_operators().filter(|_| !self.has_dot).unwrap_or_default();
+        for (&input, operator) in inputs.iter().zip(operators) {
+            let is_idempotent = |fill: u64| match operator {
+                Operator::Add => DType::F32.decode(fill) == 0.0,
+                _ => matches!(operator, Operator::Max | Operator::Min),
+            };
+            if let Some(Op::Map(Operator::Select, operands)) = self.definitions[input.0]
+                && let Some(&Op::Constant(fill)) = self.definitions[operands[2].0]
+                && self.dtype(input) == DType::F32
+                && is_idempotent(fill)
+                && self.layouts.layout(input) == *layout
+            {
+                let [results, exists, bare] =
+                    [input, operands[0], operands[1]].map(|value| self.value(value, layout));
+                let choice = |place: usize| [exists[place], bare[place], Operand::Immediate(fill)];
+                filled.extend(
+                    results.into_iter().enumerate().map(|(place, result)| (result, choice(place))),
+                );
+            }
         }
-        Filled::default()
+        // Where the condition is known, the result is a register or a constant that others may have too.
+        filled.retain(|_, [exists, ..]| matches!(exists, Operand::Register(_)));
+        filled
     }
 
     /// A short sum of exact products, as a chain of `fma`s. These round just where the additions would.
