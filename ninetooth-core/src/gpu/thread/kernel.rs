@@ -1,6 +1,6 @@
 //! A whole kernel, and what its instructions mean for the way in which it is compiled.
 
-use super::{Instruction, LaunchInterface, Matrix, Opcode, Transfer, Type};
+use super::{Instruction, LaunchInterface, Matrix, Opcode, Space, Transfer, Type};
 use crate::Arch;
 use crate::target::Feature;
 
@@ -13,19 +13,27 @@ pub struct Kernel {
 impl Kernel {
     /// Whether it is known to be slower as relocatable code, which is what the driver's linker
     /// makes. There a call follows the ABI: ptxas waits for each `wgmma` in turn, and moves the accumulators
-    /// of `mma.sync` to callee-saved registers or to the stack. A row that is held across its divisions
-    /// takes a quarter more registers.
+    /// of `mma.sync` to callee-saved registers or to the stack. ptxas also stops saving registers for
+    /// the sake of occupancy, so a long row that is held across its reductions takes up to twice as many.
     pub fn needs_whole_program(&self, arch: Arch) -> bool {
         let has_wgmma = self.has(|opcode| opcode == Opcode::Matrix(Matrix::WgmmaCommit));
         let has_mma = self.has(|opcode| matches!(opcode, Opcode::Matrix(Matrix::MmaSync(_))));
         // Before sm_90 the warp barriers of any pipeline are calls, in its innermost loop.
         let suffers = has_wgmma
             || !arch.has(Feature::InlineWarpSync) && (has_mma || self.interface.persistent);
-        let divisions =
-            self.instructions.iter().filter(|it| it.opcode == Opcode::Div && it.ty.is_float());
-        let divides_rows =
-            divisions.count() >= 32 && self.has(|opcode| opcode == Opcode::ShuffleXor);
-        (suffers || divides_rows) && self.makes_calls(arch)
+        suffers && self.makes_calls(arch) || self.holds_long_rows()
+    }
+
+    fn holds_long_rows(&self) -> bool {
+        let count =
+            |weight: fn(&Instruction) -> usize| self.instructions.iter().map(weight).sum::<usize>();
+        let loaded_words = count(|it| match it.opcode {
+            Opcode::Load(memory) if memory.space != Space::Shared => it.destinations.len(),
+            _ => 0,
+        });
+        let divisions = count(|it| usize::from(it.opcode == Opcode::Div && it.ty.is_float()));
+        self.has(|opcode| opcode == Opcode::ShuffleXor)
+            && (divisions >= 32 || loaded_words >= 24 && !self.interface.persistent)
     }
 
     /// Whether its relocatable code may spill where that of a whole program would not. The linker also
