@@ -87,9 +87,11 @@ fn gemms_before_sm_90_are_whole_programs() -> Result<()> {
 }
 
 #[test]
-fn a_kernel_that_holds_a_long_row_is_a_whole_program() -> Result<()> {
+fn a_kernel_that_holds_a_long_aligned_row_is_a_whole_program() -> Result<()> {
     let device = Device::offline("sm_90a")?;
-    alloc::log_softmax(&Tensor::<bf16>::empty(&device, [256, 128_256])?)?;
-    assert!(device.take_ptx().iter().map(|ptx| needs_whole_program(ptx)).eq([true]));
+    for shape in [[256, 128_256], [4099, 4001]] {
+        alloc::log_softmax(&Tensor::<bf16>::empty(&device, shape)?)?;
+    }
+    assert!(device.take_ptx().iter().map(|ptx| needs_whole_program(ptx)).eq([true, false]));
     Ok(())
 }

@@ -49,3 +49,33 @@ fn blocks_prefetch_within_the_grid() {
         Ok(())
     });
 }
+
+#[test]
+fn a_broadcast_element_is_prefetched_once_for_each_thread() -> ninetooth::Result<()> {
+    let device = Device::offline("sm_90a")?;
+    let x = Tensor::<f32>::empty(&device, [4096, 4096])?;
+    ops::alloc::mul(&x, &x).and(ops::alloc::mul(&x, &Tensor::empty(&device, [])?))?;
+    let count = |ptx: &String, opcode| ptx.matches(opcode).count();
+    let [of_two, of_one] = &device.take_ptx()[..] else { panic!("there should be two modules") };
+    assert_eq!(count(of_two, "prefetch.global"), count(of_two, "ld.global"));
+    assert_eq!(count(of_one, "prefetch.global"), count(of_one, "ld.global"));
+    assert_eq!(count(of_one, "ld.global"), count(of_one, "st.global") + 1);
+    Ok(())
+}
+
+/// Comparisons that come before the wait must all stay in predicate registers.
+#[test]
+fn a_kernel_computes_its_first_address_before_it_waits_unless_it_has_many_guards()
+-> ninetooth::Result<()> {
+    let device = Device::offline("sm_90a")?;
+    for (width, is_delayed) in [(14336, true), (5461, false)] {
+        let x = Tensor::<bf16>::empty(&device, [8192, 2 * width])?;
+        let mut out = Tensor::empty(&device, [8192, width])?;
+        let config = Config::new().with("block", 2048).with("warps", 4);
+        let ptx = ops::SiluAndMul::call(&x, &mut out).pin(&config).ptx("sm_90a")?;
+        let after_wait = ptx.split_once("griddepcontrol.wait").unwrap().1;
+        let before_load = after_wait.split_once("ld.global").unwrap().0;
+        assert_eq!(!before_load.contains("mad."), is_delayed, "{before_load}");
+    }
+    Ok(())
+}

@@ -24,11 +24,14 @@ impl Kernel {
         suffers && self.makes_calls(arch) || self.holds_long_rows()
     }
 
+    /// A row that is loaded in halves of words is left out: with fewer registers, too few of its loads are in flight.
     fn holds_long_rows(&self) -> bool {
         let count =
             |weight: fn(&Instruction) -> usize| self.instructions.iter().map(weight).sum::<usize>();
         let loaded_words = count(|it| match it.opcode {
-            Opcode::Load(memory) if memory.space != Space::Shared => it.destinations.len(),
+            Opcode::Load(memory) if memory.space != Space::Shared && it.ty.bits() >= 32 => {
+                it.destinations.len()
+            }
             _ => 0,
         });
         let divisions = count(|it| usize::from(it.opcode == Opcode::Div && it.ty.is_float()));

@@ -5,6 +5,10 @@ use rustc_hash::FxHashMap;
 
 use super::{Instruction, Opcode, Register};
 
+/// A thread has seven predicate registers. ptxas moves no comparison past the wait, and so would spill the guards of
+/// more accesses than this.
+const MOST_PREDICATES: usize = 4;
+
 /// Moves each instruction of the arithmetic that precedes `parts` into the first part that uses its
 /// result.
 ///
@@ -51,7 +55,11 @@ pub fn delay_wait(instructions: &mut [Instruction]) {
         is_control(it) || it.opcode.is_pure() && !matches!(it.opcode, Opcode::Load(_))
     };
     let count = instructions[wait..].iter().take_while(may_pass).count();
-    instructions[wait..wait + count].sort_by_key(is_control);
+    let passed = &mut instructions[wait..wait + count];
+    let predicates = passed.iter().filter(|it| matches!(it.opcode, Opcode::Compare(_))).count();
+    if predicates <= MOST_PREDICATES {
+        passed.sort_by_key(is_control);
+    }
 }
 
 fn is_movable(instruction: &Instruction) -> bool {
