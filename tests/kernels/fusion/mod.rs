@@ -55,7 +55,7 @@ fn cross_entropy([logits, targets]: [Symbolic; 2]) -> [Symbolic; 1] {
 #[test]
 fn gelu_has_the_first_and_second_derivatives_of_its_formula() {
     fn derivatives(x: Symbolic, y: Symbolic) -> [Symbolic; 3] {
-        let slope = |y| fusion::gradients(&[(y, x * 0 + 1)], &[x])[0];
+        let slope = |y| fusion::gradients(&[(y, x.eq(x).to(x.dtype()))], &[x])[0];
         [y, slope(y), slope(slope(y))]
     }
     let built_in = Fusion::new("built_in", |[x]| derivatives(x, x.gelu()));
