@@ -174,6 +174,27 @@ fn a_loop_replaces_what_was_taken_from_out_of_range() {
 }
 
 #[test]
+fn the_old_values_of_an_atomic_keep_their_missing_rows_through_a_join() {
+    #[kernel]
+    fn twice(
+        #[shape(m, n)] x: &Tensor<i32>,
+        #[shape(m, n)] y: &mut Tensor<i32>,
+        out: &mut Tensor<i32>,
+    ) {
+        apply((x.tile((2, 2)), y.tile((2, 2)), out.tile((2, 2))), |x, y, out| {
+            let old = y.atomic_min(x.load());
+            out.store(old.join(old).sum(2).squeeze(2).or(MISSING));
+        });
+    }
+    on_each_device(|device| {
+        let (mut y, mut out) = (filled(device, &[1, 2], 3.0)?, Tensor::zeros(device, [2, 2])?);
+        twice(&Tensor::zeros(device, [1, 2])?, &mut y, &mut out)?;
+        assert_eq!(out.to_vec()?, [6, 6, MISSING, MISSING]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_gather_has_the_missing_rows_of_its_indices() {
     #[kernel]
     fn bags(ids: &Tensor<i32>, table: &Tensor<i32>, counts: &mut Tensor<i32>) {

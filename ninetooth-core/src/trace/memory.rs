@@ -251,23 +251,26 @@ impl Tracer {
         let access =
             self.access(view, &positions, Effect::Atomic, &values_of(&tested))?.simplified();
         let frame = positions.frame();
-        // The guards may imply a condition of an operand, and yet involve other axes. Each keeps its causes, since a
-        // reduction may consume any of them.
-        let mut implied = Vec::new();
-        for operand in operands {
-            implied.extend(causes_of(&self.conditions_in(operand, &frame)));
-        }
-        let of_tested = causes_of(&tested);
-        implied.retain(|cause| !of_tested.contains(cause));
-        let mut conditions = tested;
+        let mut edges = Vec::new();
         for guard in &access.guards {
             let holds = self.element_test(guard, &positions.shape);
             for (place, edge) in positions.arrangement.conditions.iter().enumerate() {
                 if edge.tests().contains(guard) {
-                    conditions.push(self.edge(holds, place, &positions).implying(implied.clone()));
+                    edges.push(self.edge(holds, place, &positions));
                 }
             }
         }
+        // The guards may imply a condition of an operand, and yet involve other axes. Each keeps its causes, since a
+        // reduction may consume any of them.
+        let known = causes_of(tested.iter().chain(&edges));
+        let mut implied = Vec::new();
+        for operand in operands {
+            implied.extend(causes_of(&self.conditions_in(operand, &frame)));
+        }
+        implied
+            .retain(|cause| !known.iter().any(|it| it.holds == cause.holds && it.outlasts(cause)));
+        let mut conditions = tested;
+        conditions.extend(edges.into_iter().map(|edge| edge.implying(implied.clone())));
         for mask in self.program("an atomic")?.element_masks.clone() {
             conditions.push(self.condition(
                 mask.value,
