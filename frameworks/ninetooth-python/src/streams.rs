@@ -94,7 +94,7 @@ pub fn synchronize() -> Result<()> {
 /// A child of `fork` has neither the CPU's worker threads nor a usable CUDA context, and a lock may be held for good.
 pub fn ensure_not_forked() -> Result<()> {
     static IS_FORKED: AtomicBool = AtomicBool::new(false);
-    // Comparing process ids would take a system call each time, which in a sandbox is as slow as the launch.
+    // Comparing process ids would take a system call at each launch.
     #[cfg(unix)]
     {
         extern "C" fn in_child() {
