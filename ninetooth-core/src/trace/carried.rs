@@ -6,7 +6,7 @@
 
 use std::rc::Rc;
 
-use super::conditions::{Axes, Cause, Condition, causes_of, implying_all, values_of};
+use super::conditions::{Axes, Cause, Condition, causes_of, implying_all, tested_by, values_of};
 use super::dependence::Dependence;
 use super::{Frame, Masked, Tracer};
 use crate::Result;
@@ -150,8 +150,13 @@ impl Carried {
         (mask, changed)
     }
 
+    fn steady_causes(&self) -> Vec<Cause> {
+        let lost = self.initial.conditions.iter().filter(|it| !self.steady.contains(it));
+        tested_by(&self.steady, lost)
+    }
+
     fn unsteady<'a>(&self, lasting: &'a [Cause]) -> Vec<&'a Cause> {
-        let steady = causes_of(&self.steady);
+        let steady = self.steady_causes();
         lasting.iter().filter(|cause| !steady.iter().any(|other| is_same(other, cause))).collect()
     }
 
@@ -205,21 +210,18 @@ impl Carried {
             before_reshape: cause.before_reshape.clone().filter(|old| is_outer(old.cause.holds)),
             ..cause.clone()
         };
+        // A cause that depends on the loop may have been folded out of it, and does not last even so.
+        let outlasts_loop = |condition: &&Condition| {
+            is_outer(condition.holds)
+                && condition.causes.iter().all(|it| is_outer(it.holds) && lasting.contains(it))
+        };
+        let (kept, dropped): (Vec<_>, Vec<_>) = last.conditions.iter().partition(outlasts_loop);
+        let mut covered = self.steady_causes();
+        covered.extend(tested_by(kept.iter().copied(), dropped));
         let mut conditions = self.steady.clone();
-        let mut covered = causes_of(&self.steady);
-        // Where a `take` is out of range, only the causes of its conditions are right. If its range depends on the
-        // loop, so do those conditions, unless it has been folded out of the loop.
-        let has_folded = causes_of(&last.conditions)
-            .iter()
-            .any(|cause| is_outer(cause.holds) && !lasting.contains(cause));
-        for condition in last.conditions.iter().filter(|_| !has_folded) {
-            if is_outer(condition.holds)
-                && condition.causes.iter().all(|cause| is_outer(cause.holds))
-            {
-                covered.extend(condition.causes.iter().cloned());
-                let causes = condition.causes.iter().map(seen_outside).collect();
-                conditions.push(Condition { causes, ..condition.clone() });
-            }
+        for condition in kept {
+            let causes = condition.causes.iter().map(seen_outside).collect();
+            conditions.push(Condition { causes, ..condition.clone() });
         }
         let (invariant, varying): (Vec<_>, Vec<_>) = (lasting.iter())
             .filter(|cause| !covered.contains(cause))

@@ -5,6 +5,9 @@
 //! according to its *kind*: the axes that it involves, and the loop inputs that it depends on. So
 //! the causes are kept beside the condition, as speculative values that reach the kernel only if a
 //! reduction or a loop needs them.
+//!
+//! A condition lists every cause that can make it fail. It may list others too, which another condition of the
+//! tile tests. So whatever drops a condition and keeps its causes must pass on all of those: see [`tested_by`].
 
 use std::ops::{BitAnd, BitOr, Not};
 use std::rc::Rc;
@@ -179,7 +182,7 @@ impl Condition {
             || tracer.wide_axes(self.holds).meets(axis)
     }
 
-    /// The same condition, with further causes that fail only where it does.
+    /// The same condition, with further causes that may make it fail.
     pub fn implying(mut self, causes: impl IntoIterator<Item = Cause>) -> Condition {
         self.causes = self.causes.iter().cloned().chain(causes).collect();
         self
@@ -228,6 +231,17 @@ pub fn values_of<'a>(conditions: impl IntoIterator<Item = &'a Condition>) -> Vec
 /// The causes of some conditions.
 pub fn causes_of<'a>(conditions: impl IntoIterator<Item = &'a Condition>) -> Vec<Cause> {
     conditions.into_iter().flat_map(|condition| condition.causes.iter().cloned()).collect()
+}
+
+/// The causes that are sure to be still tested, if a tile keeps some of its conditions and drops the others.
+pub fn tested_by<'a>(
+    kept: impl IntoIterator<Item = &'a Condition>,
+    dropped: impl IntoIterator<Item = &'a Condition>,
+) -> Vec<Cause> {
+    let dropped = causes_of(dropped);
+    let mut causes = causes_of(kept);
+    causes.retain(|cause| !dropped.contains(cause));
+    causes
 }
 
 /// Values whose conjunction implies all of the causes, if each cause has such values.
