@@ -149,9 +149,9 @@ HELPER bool take_tensor(struct argument *argument, ninetooth_tensor tensor, int 
 
 /* The tables that describe the variants. */
 
-/* A TMA tensor map. The pointer, rows, sizes, strides and upper corner are places among the words. */
+/* A TMA tensor map. The pointer, rows, L2 promotion, sizes, strides and upper corner are places among the words. */
 struct map {
-    unsigned pointer, rank, data_type, swizzle, columns, rows, sizes[5], strides[4];
+    unsigned pointer, rank, data_type, swizzle, columns, rows, l2_promotion, sizes[5], strides[4];
     /* For im2col mode, along the width and the height. In tiled mode the steps are 0. */
     unsigned steps[2], upper_corner[2];
     int lower_corner[2];
@@ -159,7 +159,7 @@ struct map {
 
 struct stage {
     const char *entry;
-    unsigned threads, shared_bytes, cluster, persistent, words, map_count;
+    unsigned threads, shared_bytes, cluster, large_cluster, persistent, words, map_count;
     struct map maps[MAPS];
 };
 
@@ -244,8 +244,7 @@ static int find_context(const struct variant *variants, struct context **found) 
     return 0;
 }
 
-static struct cu_launch geometry(const struct stage *stage, int64_t programs, int64_t most_blocks) {
-    unsigned blocks = (unsigned)lesser(ceiling(programs, stage->cluster) * stage->cluster, most_blocks);
+static struct cu_launch geometry(const struct stage *stage, unsigned blocks) {
     return (struct cu_launch){{blocks, 1, 1}, {stage->threads, 1, 1}, stage->shared_bytes, NULL, NULL, 0};
 }
 
@@ -256,10 +255,10 @@ static int find_functions(const struct variant *variant, void *module, int proce
         int count = 0;
         TRY(cuModuleGetFunction(function, module, stage->entry));
         TRY(cuFuncSetAttribute(*function, CU_MAX_DYNAMIC_SHARED, (int)stage->shared_bytes));
-        if (stage->cluster > 8) TRY(cuFuncSetAttribute(*function, CU_LARGE_CLUSTERS_ALLOWED, 1));
+        if (stage->large_cluster) TRY(cuFuncSetAttribute(*function, CU_LARGE_CLUSTERS_ALLOWED, 1));
         loaded->most_blocks[index] = LARGE;
         if (stage->persistent && stage->cluster > 1) {
-            struct cu_launch launch = geometry(stage, processors, LARGE);
+            struct cu_launch launch = geometry(stage, stage->cluster);
             TRY(cuOccupancyMaxActiveClusters(&count, *function, &launch));
             loaded->most_blocks[index] = (int64_t)count * stage->cluster;
         } else if (stage->persistent) {
@@ -302,11 +301,10 @@ static int encode(const struct map *map, const uint64_t *words, struct cu_map *e
     uint64_t sizes[5] = {0}, strides[4] = {0};
     const uint32_t steps[5] = {1, 1, 1, 1, 1};
     const uint32_t extents[5] = {map->columns, (uint32_t)words[map->rows], 1, 1, 1};
-    const int l2_256_bytes = 3, l2_128_bytes = 2;
     for (unsigned axis = 0; axis < map->rank; axis++) sizes[axis] = words[map->sizes[axis]];
     for (unsigned axis = 0; axis + 1 < map->rank; axis++) strides[axis] = words[map->strides[axis]];
     const uint64_t address = words[map->pointer];
-    const int promotion = words[map->strides[0]] % 256 ? l2_128_bytes : l2_256_bytes;
+    const int promotion = (int)words[map->l2_promotion];
     if (map->steps[0]) {
         const int upper_corner[2] = {(int)words[map->upper_corner[0]], (int)words[map->upper_corner[1]]};
         const uint32_t pixel_steps[4] = {1, map->steps[0], map->steps[1], 1};
@@ -322,7 +320,7 @@ static int launch(const struct variant *variant, const struct loaded *loaded, st
     for (unsigned index = 0; index < variant->stage_count; index++) {
         const struct stage *stage = &variant->stages[index];
         struct cu_attribute dependent = {CU_DEPENDENT_LAUNCH, {1}};
-        struct cu_launch how = geometry(stage, plan->programs[index], loaded->most_blocks[index]);
+        struct cu_launch how = geometry(stage, (unsigned)lesser(plan->programs[index], loaded->most_blocks[index]));
         struct cu_map maps[MAPS];
         void *parameters[WORDS + MAPS];
         if (plan->programs[index] == 0) continue;

@@ -151,13 +151,13 @@ fn apply_initialiser(kernel: &Kernel, entry: &str) -> String {
         &kernel.interface;
     let list = |values: &[usize]| if values.is_empty() { "0".to_owned() } else { commas(values) };
     let tensor_maps = maps.iter().map(|map| {
-        let TensorMap { pointer, columns, rows, .. } = map;
+        let TensorMap { pointer, columns, rows, l2_promotion, .. } = map;
         let data_type = map.data_type();
         let swizzle = map.swizzle();
         let sizes = list(&map.sizes);
         let strides = list(&map.strides);
         let rank = map.sizes.len();
-        let format = format!("{rank}, {data_type}, {swizzle}, {columns}, {rows}");
+        let format = format!("{rank}, {data_type}, {swizzle}, {columns}, {rows}, {l2_promotion}");
         let ranges = map.bounding_box.unwrap_or([PixelRange { lower_corner: 0, upper_corner: 0, step: 0 }; 2]);
         let steps = commas(ranges.map(|range| range.step));
         let upper = commas(ranges.map(|range| range.upper_corner));
@@ -166,7 +166,8 @@ fn apply_initialiser(kernel: &Kernel, entry: &str) -> String {
     });
     let tensor_maps = if maps.is_empty() { "{0}".to_owned() } else { commas(tensor_maps) };
     format!(
-        "    {{\"{entry}\", {threads}, {shared_bytes}, {cluster}, {}, {}, {}, {{{tensor_maps}}}}},\n",
+        "    {{\"{entry}\", {threads}, {shared_bytes}, {cluster}, {}, {}, {}, {}, {{{tensor_maps}}}}},\n",
+        u8::from(kernel.interface.has_large_cluster()),
         u8::from(*persistent),
         parameters.len(),
         maps.len()

@@ -52,6 +52,9 @@ pub struct EncodedTensorMap([u64; 16]);
 pub type Launch =
     unsafe extern "C" fn(&LaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void) -> CUresult;
 
+/// `CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES`.
+pub const MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
+
 /// `CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED`.
 pub const LARGE_CLUSTERS_ALLOWED: c_int = 14;
 

@@ -1,6 +1,6 @@
 //! An entry point of a loaded module, and its launches.
 
-use std::ffi::{CString, c_void};
+use std::ffi::{CString, c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
@@ -84,11 +84,12 @@ impl Function {
 
     /// Lets its launches ask for this much dynamic shared memory, which needs this call above 48 KiB.
     pub fn allow_shared(&self, bytes: usize) -> Result<()> {
-        let attribute = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        self.set("reserving shared memory", abi::MAX_DYNAMIC_SHARED_BYTES, bytes as c_int)
+    }
+
+    fn set(&self, purpose: &str, attribute: c_int, value: c_int) -> Result<()> {
         // SAFETY: the function is loaded.
-        check("reserving shared memory", unsafe {
-            sys::cuFuncSetAttribute(self.handle, attribute, bytes as i32)
-        })
+        check(purpose, unsafe { (driver()?.set_function_attribute)(self.handle, attribute, value) })
     }
 
     /// The same entry, with the launch dimensions of a raw kernel.
@@ -116,10 +117,7 @@ impl Function {
         function.allow_shared(interface.shared_bytes)?;
         let is_large = interface.has_large_cluster();
         if is_large {
-            // SAFETY: the function is loaded.
-            check("allowing a large cluster", unsafe {
-                (driver()?.set_function_attribute)(function.handle, abi::LARGE_CLUSTERS_ALLOWED, 1)
-            })?;
+            function.set("allowing a large cluster", abi::LARGE_CLUSTERS_ALLOWED, 1)?;
         }
         if interface.persistent || is_large {
             let blocks = function.resident_blocks(cuda.description.properties.processors as u32)?;
@@ -148,7 +146,7 @@ impl Function {
                 _ => (driver()?.max_active_clusters)(
                     &mut count,
                     self.handle,
-                    &self.config(processors),
+                    &self.config(self.cluster),
                 ),
             }
         };
@@ -156,9 +154,9 @@ impl Function {
         Ok(count as u32 * if self.cluster == 1 { processors } else { self.cluster })
     }
 
-    /// The launch dimensions for this many programs, with no stream or attributes yet.
+    /// The launch dimensions for this many programs, which fill whole clusters. They have no stream or attributes yet.
     pub fn config(&self, programs: u32) -> LaunchConfig {
-        let blocks = programs.next_multiple_of(self.cluster).min(self.max_blocks);
+        let blocks = programs.min(self.max_blocks);
         LaunchConfig {
             blocks: [blocks, self.blocks_yz[0], self.blocks_yz[1]],
             threads: self.threads,

@@ -9,8 +9,6 @@ use super::{check, driver};
 
 // The values of the `CUtensorMap...` enumerations of `cuda.h`.
 const INTERLEAVE_NONE: u32 = 0;
-const L2_128B: u32 = 2;
-const L2_256B: u32 = 3;
 const FILL_WITH_ZEROS: u32 = 0;
 
 pub fn encode(map: &TensorMap, words: &[u64]) -> Result<EncodedTensorMap> {
@@ -20,8 +18,7 @@ pub fn encode(map: &TensorMap, words: &[u64]) -> Result<EncodedTensorMap> {
     let strides = values(&map.strides);
     let element_strides = [1; 5];
     let box_extents = [map.columns as u32, words[map.rows] as u32, 1, 1, 1];
-    // A wider L2 promotion helps only where its fetches do not straddle rows.
-    let promotion = if strides[0] % 256 == 0 { L2_256B } else { L2_128B };
+    let promotion = words[map.l2_promotion] as u32;
     // SAFETY: each array is at least as long as the driver needs for this rank.
     unsafe {
         let mut encoded = EncodedTensorMap::default();

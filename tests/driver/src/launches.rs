@@ -74,6 +74,7 @@ impl EncodedTensorMap {
             dtype: element_type(self.dtype),
             columns: self.extents[0] as usize,
             rows: append(&self.extents[1].into()),
+            l2_promotion: append(&0),
             bounding_box: self.bounding_box.map(|ranges| {
                 ranges.map(|[lower, upper, step]| PixelRange {
                     lower_corner: lower.into(),

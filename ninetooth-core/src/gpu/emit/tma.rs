@@ -48,6 +48,7 @@ pub fn described_map(
     let sizes = access.dimensions.iter().map(|dimension| word(&dimension.size)).collect();
     let strides = access.dimensions[1..].iter().map(|dimension| word(&dimension.stride)).collect();
     let rows = word(&rows);
+    let l2_promotion = word(&access.l2_promotion());
     TensorMap {
         pointer,
         sizes,
@@ -55,6 +56,7 @@ pub fn described_map(
         dtype,
         columns: layout.columns(),
         rows,
+        l2_promotion,
         bounding_box: None,
     }
 }

@@ -222,6 +222,11 @@ impl TmaAccess {
         require(self.dimensions.len() <= MAX_RANK, NoTma::Rank)
     }
 
+    /// Its `CUtensorMapL2promotion`: 3 for fetches of 256 bytes, unless those would straddle rows, and then 2 for 128.
+    pub fn l2_promotion(&self) -> Expr {
+        -self.dimensions[1].stride.modulo(256).minimum(1) + 3
+    }
+
     /// The rows of the last box that has any, if boxes of `rows` rows always start a whole number of boxes apart.
     pub fn rows_of_last_box(&self, rows: usize) -> Option<Expr> {
         let Dimension { start, size, .. } = &self.dimensions[1];

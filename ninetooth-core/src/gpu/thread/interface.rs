@@ -13,7 +13,7 @@ pub struct LaunchInterface {
     pub persistent: bool,
     /// The blocks of a cluster.
     pub cluster: usize,
-    /// The blocks to launch beyond one for each program, to fill the clusters.
+    /// The blocks to launch beyond one for each program, so that all clusters are whole.
     pub padding_blocks: Expr,
     pub parameters: Vec<Parameter>,
     /// The tensor maps, which are passed after the parameters.
@@ -99,6 +99,7 @@ fn encode_map(encoder: &mut Encoder, map: &TensorMap) -> Option<()> {
     encoder.word(map.data_type());
     encoder.word(map.columns);
     encoder.word(map.rows);
+    encoder.word(map.l2_promotion);
     encoder.list(map.bounding_box.as_slice().as_flattened(), |encoder, range| {
         encoder.word(range.lower_corner);
         encoder.word(range.upper_corner);
@@ -125,6 +126,7 @@ fn decode_map(decoder: &mut Decoder<'_>) -> Option<TensorMap> {
             .0,
         columns: decoder.value()?,
         rows: decoder.value()?,
+        l2_promotion: decoder.value()?,
         bounding_box: decoder.list(decode_range)?.try_into().ok(),
     })
 }
@@ -160,6 +162,7 @@ mod tests {
                 dtype: crate::element::DType::F32,
                 columns: 64,
                 rows: 1,
+                l2_promotion: 5,
                 bounding_box: Some([PixelRange { lower_corner: -1, upper_corner: 2, step: 3 }; 2]),
             }],
         }

@@ -108,6 +108,8 @@ pub struct TensorMap {
     pub columns: usize,
     /// The parameter that holds the height of a box. A box's extent in all further dimensions is 1.
     pub rows: usize,
+    /// The parameter that holds its `CUtensorMapL2promotion`.
+    pub l2_promotion: usize,
     /// Along the width and the height, for im2col mode. The rows of a box are then pixels.
     pub bounding_box: Option<[PixelRange; 2]>,
 }
