@@ -8,8 +8,8 @@ use crate::gpu::thread::{Kernel, verify};
 use crate::gpu::{emit, ptx};
 use crate::ir::{IndexWidth, Program};
 use crate::passes::{
-    Exchange, MemoryOrder, in_series, legalise, narrow_repeated_loads, pair_iterations, split_k,
-    spread,
+    Exchange, MemoryOrder, in_series, jam, legalise, narrow_repeated_loads, pair_iterations,
+    split_k, spread,
 };
 use crate::specialise::{Binding, Facts, specialise};
 use crate::target::WARP;
@@ -25,7 +25,8 @@ const MOST_ELEMENTS_PER_THREAD: usize = 64;
 /// What a kernel launches with a config: one program for each `apply`, or several for one that is split. A setting
 /// that the programs do not allow is ignored.
 pub fn programs(trace: &Trace, facts: &Facts, config: &ConfigValues) -> Vec<Program> {
-    let LaunchSettings { splits, wave, unroll, spread: blocks, fold, serial, .. } = config.settings;
+    let LaunchSettings { splits, wave, unroll, jam: jammed, spread: blocks, fold, serial, .. } =
+        config.settings;
     let whole = specialise(trace, facts, &config.tunables);
     let shared_out = match (blocks, splits) {
         (1, 1) => None,
@@ -36,6 +37,7 @@ pub fn programs(trace: &Trace, facts: &Facts, config: &ConfigValues) -> Vec<Prog
     let restructure = |program: Program| {
         let ordered = MemoryOrder::of(&program).and_then(|order| order.follow(fold));
         let program = in_series(ordered.unwrap_or(program), serial);
+        let program = (jammed > 1).then(|| jam(&program)).flatten().unwrap_or(program);
         if unroll > 1 { pair_iterations(&program) } else { program }
     };
     let programs = shared_out.unwrap_or_else(|| whole.into_iter().map(restructure).collect());

@@ -14,12 +14,13 @@ use crate::{Target, commas};
 /// another, it has `"overlap"` too: how far products run beside other work, from 1 to 3. If its one loop only
 /// accumulates, it may have `"splits"`: the programs that share that loop, by split-K. With `"wave"`, only the
 /// programs that do not fill a wave of that many are split. With `"unroll"` at 2, a loop that works on the result of its
-/// one `dot` does two iterations at a time, so that the second's `dot` runs beside that work.
+/// one `dot` does two iterations at a time, so that the second's `dot` runs beside that work. With `"jam"` at 2, one block runs two
+/// neighbouring programs in the same loop, and loads once what both need.
 ///
 /// A kernel without a `dot` may have `"spread"` or `"splits"`: the blocks of a cluster, or the programs of several
 /// launches, that share the longest axis of its tiles. It may also have `"fold"`: the rows of the matrix that an
 /// element-wise tile becomes, where tensors lie in memory in different orders. `"serial"` is the programs that one block
-/// runs in turn, and `"prefetch"` says how far ahead loads are asked for, from 1 to 3. These seven are left out where they are 1.
+/// runs in turn, and `"prefetch"` says how far ahead loads are asked for, from 1 to 3. These eight are left out where they are 1.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Config(BTreeMap<String, usize>);
 
@@ -71,6 +72,8 @@ pub struct LaunchSettings {
     pub wave: usize,
     /// The iterations that a loop with one `dot` does at a time.
     pub unroll: usize,
+    /// The neighbouring programs that run in the same loop, and share their common loads.
+    pub jam: usize,
     /// The blocks of a cluster that share a program's longest axis.
     pub spread: usize,
     /// The rows into which an element-wise program's tile is folded.
@@ -91,6 +94,7 @@ impl Default for LaunchSettings {
             splits: 1,
             wave: 1,
             unroll: 1,
+            jam: 1,
             spread: 1,
             fold: 1,
             serial: 1,
@@ -101,8 +105,8 @@ impl Default for LaunchSettings {
 
 impl LaunchSettings {
     /// Those that change the tile IR, and not only its plan.
-    pub fn restructuring(self) -> [usize; 6] {
-        [self.splits, self.wave, self.unroll, self.spread, self.fold, self.serial]
+    pub fn restructuring(self) -> [usize; 7] {
+        [self.splits, self.wave, self.unroll, self.jam, self.spread, self.fold, self.serial]
     }
 }
 
@@ -116,6 +120,7 @@ pub enum Setting {
     Splits,
     Wave,
     Unroll,
+    Jam,
     Spread,
     Fold,
     Serial,
@@ -123,9 +128,9 @@ pub enum Setting {
 }
 
 impl Setting {
-    const ALL: [Setting; 11] = {
+    const ALL: [Setting; 12] = {
         use Setting::*;
-        [Warps, Stages, Cluster, Overlap, Splits, Wave, Unroll, Spread, Fold, Serial, Prefetch]
+        [Warps, Stages, Cluster, Overlap, Splits, Wave, Unroll, Jam, Spread, Fold, Serial, Prefetch]
     };
 
     /// Whether few launches gain by it. The search then does not list its values, and a config names it only
@@ -144,6 +149,7 @@ impl Setting {
             Setting::Splits => "splits",
             Setting::Wave => "wave",
             Setting::Unroll => "unroll",
+            Setting::Jam => "jam",
             Setting::Spread => "spread",
             Setting::Fold => "fold",
             Setting::Serial => "serial",
@@ -162,7 +168,7 @@ impl Setting {
     fn applies_to(self, trace: &Trace) -> bool {
         match self {
             Setting::Warps => true,
-            Setting::Stages | Setting::Cluster | Setting::Unroll => trace.has_dot(),
+            Setting::Stages | Setting::Cluster | Setting::Unroll | Setting::Jam => trace.has_dot(),
             Setting::Splits | Setting::Wave if trace.has_dot() => {
                 splittable(trace.applies.iter().map(|apply| &apply.function)).is_some()
             }
@@ -198,7 +204,7 @@ impl Setting {
             Setting::Warps => vec![1, 2, 4, 8, 16, 32],
             Setting::Stages if arch.has(Feature::AsyncCopy) => (1..=8).collect(),
             Setting::Cluster if arch.has(Feature::Multicast) => vec![1, 2],
-            Setting::Unroll if arch.has(Feature::Wgmma) => vec![1, 2],
+            Setting::Unroll | Setting::Jam if arch.has(Feature::Wgmma) => vec![1, 2],
             Setting::Overlap if arch.has(Feature::Wgmma) => vec![1, 2, 3],
             Setting::Splits => {
                 vec![1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128]
@@ -216,6 +222,7 @@ impl Setting {
             Setting::Splits => &mut settings.splits,
             Setting::Wave => &mut settings.wave,
             Setting::Unroll => &mut settings.unroll,
+            Setting::Jam => &mut settings.jam,
             Setting::Spread => &mut settings.spread,
             Setting::Fold => &mut settings.fold,
             Setting::Serial => &mut settings.serial,

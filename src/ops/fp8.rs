@@ -189,40 +189,31 @@ fn product<T: Float, I: Integer>(
         #[shape(groups + 1)] offsets: Option<&Tensor<I>>,
         #[constexpr] rows_share: bool,
         #[constexpr] along_k: bool,
-        #[constexpr] halves: usize,
         #[shape(..rows, n)] out: &mut Tensor<T>,
     ) {
         let bm = block_size_in("bm", 1..=256);
         let bn = block_size_in("bn", 16..=if rows_share { BLOCK } else { 256 });
-        let out = matrices(by_group(out.flatten(..-1), offsets), (bm, bn * halves));
+        let out = matrices(by_group(out.flatten(..-1), offsets), (bm, bn));
         let x = matrices(by_group(x.flatten(..-1), offsets), (bm, BLOCK));
         let x = along(x, 2).expand(out.shape());
         let x_scales = matrices(by_group(x_scales.flatten(..-1), offsets), (bm, 1));
         let x_scales = along(x_scales, 2).expand(out.shape());
-        let weight =
-            along(matrices(weight.permute((0, 2, 1)), (BLOCK, bn * halves)), 1).expand(out.shape());
+        let weight = along(matrices(weight.permute((0, 2, 1)), (BLOCK, bn)), 1).expand(out.shape());
         apply((x, x_scales, weight, out), |x, x_scales, weight, out| {
             let own = weight_scales.index(0, program_id(0)).permute((1, 0));
-            let scales = |i: Sym, half: usize| {
-                let column = program_id(2) * halves + half;
+            let scales = |i: Sym| {
                 let of_weights = match rows_share {
-                    true => own.at((i, column * bn / BLOCK)).load(),
-                    false => own.tile((1, bn)).at((i, column)).load(),
+                    true => own.at((i, program_id(2) * bn / BLOCK)).load(),
+                    false => own.tile((1, bn)).at((i, program_id(2))).load(),
                 };
                 x_scales.at(i).load() * of_weights.or(0.0)
             };
-            let mut sums = [zeros::<f32>((bm, bn)); 2];
+            let mut sum = zeros::<f32>((bm, bn));
             for i in 0..x.size(0) {
-                for half in Vec::from_iter(0..halves) {
-                    let weight = weight.at(i).tile((BLOCK, bn)).at((0, half));
-                    let (sum, part) = (sums[half], dot(x.at(i).load(), weight.load()));
-                    sums[half] = if along_k { part.fma(scales(i, half), sum) } else { sum + part };
-                }
+                let part = dot(x.at(i).load(), weight.at(i).load());
+                sum = if along_k { part.fma(scales(i), sum) } else { sum + part };
             }
-            for (half, sum) in sums.into_iter().enumerate().take(halves) {
-                let sum = if along_k { sum } else { sum * scales(0.sym(), half) };
-                out.tile((bm, bn)).at((0, half)).store(sum);
-            }
+            out.store(if along_k { sum } else { sum * scales(0.sym()) });
         });
     }
 
@@ -233,9 +224,6 @@ fn product<T: Float, I: Integer>(
     let columns = if along_k { k.div_ceil(BLOCK) } else { 1 };
     let x_scales = x.scales_for(1, columns)?;
     let weight_scales = weight.scales_for(if rows_share { BLOCK } else { 1 }, columns)?;
-    // A tile of 128 by 256 loads a quarter less, but registers hold its sum and only half of a `dot`.
-    let in_a_wave = out.device().properties().processors * 2 * BLOCK * BLOCK;
-    let halves = if out.len() >= 2 * in_a_wave { 2 } else { 1 };
     let (x, weight) = (&x.values, &weight.values);
-    mm_fp8(x, &x_scales, weight, &weight_scales, offsets, rows_share, along_k, halves, out)
+    mm_fp8(x, &x_scales, weight, &weight_scales, offsets, rows_share, along_k, out)
 }

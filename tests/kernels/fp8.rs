@@ -99,12 +99,12 @@ fn groups_of_any_size_take_their_own_weights_and_scales() {
 }
 
 #[test]
-fn products_of_many_waves_are_right_in_both_halves_of_their_tiles() -> Result<()> {
+fn products_of_many_waves_are_right_in_both_of_two_jammed_programs() -> Result<()> {
     let device = hardware();
-    // The last tile has one half, and only a part of that.
-    let [m, n, k] = [104 * device.properties().processors + 5, 648, 272];
+    // The last pair has one program, with only a part of a tile.
+    let [m, n, k] = [104 * device.properties().processors + 5, 616, 272];
     let offsets = [0, 77, 77, m as i32];
-    for (of_x, of_weight) in [([m, 3], [3, 6, 3]), ([m, 1], [3, n, 1])] {
+    for (of_x, of_weight) in [([m, 3], [3, 5, 3]), ([m, 1], [3, n, 1])] {
         let x = random_fp8(&device, &[m, k], &of_x, 1)?;
         let weight = random_fp8(&device, &[3, n, k], &of_weight, 2)?;
         let out = alloc::grouped_mm_fp8::<f32, _>(&x, &weight, &vector(&device, &offsets)?)?;

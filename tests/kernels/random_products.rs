@@ -156,7 +156,7 @@ fn scaled_steps<T: Number<Acc = f32>>(
 }
 
 #[test]
-fn an_unrolled_loop_does_any_number_of_iterations() {
+fn unrolled_loops_and_jammed_programs_come_in_any_number() {
     fn check<T: Number<Acc = f32>>(case: &mut Case<'_>) -> Result<()> {
         let [m, n, k] = [
             case.pick(&[16, 70, 128]),
@@ -166,9 +166,10 @@ fn an_unrolled_loop_does_any_number_of_iterations() {
         let first = case.pick(&[0, 0, 1, 3]);
         let (a, b) = (case.matrix::<T>(m, k)?, case.matrix::<T>(k, n)?);
         let (scales, mut out) = (case.matrix(m, 7)?, case.matrix(m, n)?);
-        let unrolled = Config::new().with("unroll", 2);
+        let [unroll, jam] = case.pick(&[[2, 1], [1, 2], [1, 2], [2, 2]]);
+        let pinned = Config::new().with("unroll", unroll).with("jam", jam);
         let config =
-            case.config(ScaledSteps::call(&a, &b, &scales, first, &mut out).pin(&unrolled))?;
+            case.config(ScaledSteps::call(&a, &b, &scales, first, &mut out).pin(&pinned))?;
         ScaledSteps::call(&a, &b, &scales, first, &mut out).pin(&config).launch()?;
         let [a, b, scales] = [values(&a)?, values(&b)?, values(&scales)?];
         let element = |at: Vec<usize>| {
@@ -184,8 +185,52 @@ fn an_unrolled_loop_does_any_number_of_iterations() {
         assert_same(&out, positions(&[m, n]).map(element));
         Ok(())
     }
-    for_each_case(10, |case| {
+    for_each_case(20, |case| {
         case.pick(&[check::<bf16> as fn(&mut Case<'_>) -> _, check::<F8E4M3>])(case)
+    });
+}
+
+/// The tiles of row `r` skip `r` steps of K, and each tile is doubled if the flag of its column is set, or the first.
+#[kernel]
+fn triangular(
+    #[shape(m, k)] a: &Tensor<f16>,
+    #[shape(k, n)] b: &Tensor<f16>,
+    #[shape(_)] flags: &Tensor<bool>,
+    #[constexpr] shares_flag: bool,
+    #[shape(m, n)] out: &mut Tensor<f32>,
+) {
+    apply(out.tile((64, 32)), |out| {
+        let (a, b) = (a.tile((64, 32)), b.tile((32, 32)));
+        let mut sum = zeros::<f32>(out.shape());
+        for i in program_id(0)..a.size(1) {
+            sum += dot(a.at((program_id(0), i)).load(), b.at((i, program_id(1))).load());
+        }
+        if flags.at(program_id(1) * usize::from(!shares_flag)).load() {
+            sum *= 2.0;
+        }
+        out.store(sum);
+    });
+}
+
+#[test]
+fn jammed_programs_keep_their_own_trip_counts_and_branches() {
+    for_each_case(8, |case| {
+        let [m, n, k] = [case.pick(&[40, 130]), case.pick(&[24, 64, 88]), case.pick(&[40, 160])];
+        let (a, b) = (case.matrix::<f16>(m, k)?, case.matrix::<f16>(k, n)?);
+        let (flags, shares_flag): ([bool; 3], bool) = case.random.random();
+        let (on_device, mut out) = (vector(case.device, &flags)?, case.matrix(m, n)?);
+        let jammed = Config::new().with("jam", 2);
+        let config =
+            case.config(Triangular::call(&a, &b, &on_device, shares_flag, &mut out).pin(&jammed))?;
+        Triangular::call(&a, &b, &on_device, shares_flag, &mut out).pin(&config).launch()?;
+        let [a, b] = [values(&a)?, values(&b)?];
+        let element = |at: Vec<usize>| {
+            let terms = (at[0] / 64 * 32..k).map(|i| a[at[0] * k + i] * b[i * n + at[1]]);
+            let is_doubled = flags[if shares_flag { 0 } else { at[1] / 32 }];
+            terms.sum::<f64>() * if is_doubled { 2.0 } else { 1.0 }
+        };
+        assert_same(&out, positions(&[m, n]).map(element));
+        Ok(())
     });
 }
 

@@ -96,12 +96,7 @@ impl Builder {
             return source;
         }
         let dtype = self.dtype(source);
-        let compose = |expr: &Expr| {
-            expr.substitute(&|symbol| match symbol.var {
-                Var::Element(axis) => Some(coordinates[axis].clone()),
-                _ => None,
-            })
-        };
+        let compose = |expr: &Expr| super::positions::at(expr, &coordinates);
         let largest = coordinates.iter().map(Expr::size).max().unwrap_or(0);
         // A tile that an index map names is aligned with the source's shape only, so such a map
         // cannot be composed.

@@ -12,6 +12,8 @@ mod bounds;
 mod builder;
 mod contiguity;
 mod fold;
+mod interleave;
+mod positions;
 mod print;
 mod program;
 mod rewrite;
@@ -23,6 +25,8 @@ use std::hash::{Hash, Hasher};
 
 pub use builder::{Builder, Region};
 pub use contiguity::Contiguity;
+pub use interleave::interleave;
+pub use positions::{as_position, as_tests, rises_along};
 pub use program::{Home, Program, Storage, evaluate};
 pub use rewrite::{Pass, Refold, inline, rewrite};
 pub use verify::verify;

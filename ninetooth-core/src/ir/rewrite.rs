@@ -68,18 +68,9 @@ pub struct Refold;
 impl Pass for Refold {}
 
 pub fn rewrite(function: &Function, pass: &dyn Pass) -> Function {
-    let mut rewriter = Rewriter {
-        source: function,
-        pass,
-        builder: Builder::new(pass.is_specialised()),
-        values: FxHashMap::default(),
-        counters: FxHashMap::default(),
-    };
+    let mut rewriter = Rewriter::new(function, pass);
     rewriter.inline(&function.body, &[]);
-    let mut result = rewriter.builder.function(Block::default());
-    remove_dead(&mut result.body, &mut FxHashSet::default());
-    debug_assert_eq!(super::verify(&result), Ok(()), "{result}");
-    result
+    rewriter.finish()
 }
 
 /// Applies the closure of a reduction or scan to whole tiles.
@@ -98,25 +89,47 @@ pub fn inline(builder: &mut Builder, combine: &Block, arguments: &[Value]) -> Ve
     mapped(&values, &combine.yields).into_iter().map(|v| builder.broadcast(v, &shape)).collect()
 }
 
-struct Rewriter<'a> {
+pub(super) struct Rewriter<'a> {
     source: &'a Function,
     pass: &'a dyn Pass,
-    builder: Builder,
+    pub builder: Builder,
+    /// What each value and each counter of the source has become.
     values: FxHashMap<Value, Value>,
-    counters: FxHashMap<usize, Expr>,
+    pub counters: FxHashMap<usize, Expr>,
 }
 
-impl Rewriter<'_> {
-    /// Copies a block's statements into the open block, and returns what it yields.
-    fn inline(&mut self, block: &Block, arguments: &[Value]) -> Vec<Value> {
-        self.values.extend(block.parameters.iter().copied().zip(arguments.iter().copied()));
+impl<'a> Rewriter<'a> {
+    pub fn new(source: &'a Function, pass: &'a dyn Pass) -> Self {
+        let builder = Builder::new(pass.is_specialised());
+        Rewriter { source, pass, builder, values: Default::default(), counters: Default::default() }
+    }
+
+    pub fn finish(&self) -> Function {
+        let mut result = self.builder.function(Block::default());
+        remove_dead(&mut result.body, &mut FxHashSet::default());
+        debug_assert_eq!(super::verify(&result), Ok(()), "{result}");
+        result
+    }
+
+    /// Copies statements into the open block.
+    pub fn copy(&mut self, statements: &[Statement]) {
         let enclosing_site = self.builder.site;
-        for statement in &block.statements {
+        for statement in statements {
             self.builder.site = statement.site;
             let results = self.statement(statement);
-            self.values.extend(statement.results.iter().copied().zip(results));
+            self.define(&statement.results, &results);
         }
         self.builder.site = enclosing_site;
+    }
+
+    pub fn define(&mut self, old: &[Value], new: &[Value]) {
+        self.values.extend(old.iter().copied().zip(new.iter().copied()));
+    }
+
+    /// Copies a block's statements into the open block, and returns what it yields.
+    fn inline(&mut self, block: &Block, arguments: &[Value]) -> Vec<Value> {
+        self.define(&block.parameters, arguments);
+        self.copy(&block.statements);
         self.values(&block.yields)
     }
 
@@ -304,7 +317,7 @@ impl Rewriter<'_> {
         access
     }
 
-    fn expr(&self, expr: &Expr, indices: &[Expr]) -> Expr {
+    pub fn expr(&self, expr: &Expr, indices: &[Expr]) -> Expr {
         expr.substitute(&|symbol| self.symbol(symbol, indices))
     }
 
@@ -338,11 +351,11 @@ impl Rewriter<'_> {
         TileType { dtype: ty.dtype, shape: ty.shape.iter().map(|e| self.pass.extent(e)).collect() }
     }
 
-    fn types(&self, values: &[Value]) -> Vec<TileType> {
+    pub fn types(&self, values: &[Value]) -> Vec<TileType> {
         values.iter().map(|&value| self.ty(self.source.ty(value))).collect()
     }
 
-    fn values(&self, values: &[Value]) -> Vec<Value> {
+    pub fn values(&self, values: &[Value]) -> Vec<Value> {
         values.iter().map(|value| self.values[value]).collect()
     }
 }

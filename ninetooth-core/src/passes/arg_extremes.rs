@@ -1,7 +1,9 @@
 //! Turns `argmax` and `argmin` into two plain reductions: the extreme, and the least index that has it.
 //!
 //! The trace has one reduction of pairs, whose closure takes 14 operations for each element, and the keys of kernels
-//! depend on that. These take 3 or 4, and the first is shared with an `amax` or `amin` of the same tile.
+//! depend on that. These take 3, and the first is shared with an `amax` or `amin` of the same tile.
+
+use std::borrow::Cow;
 
 use rustc_hash::FxHashMap;
 
@@ -9,9 +11,13 @@ use super::formula::build;
 use crate::Target;
 use crate::element::{DType, Operator};
 use crate::ir::*;
-use crate::symbolic::Expr;
+use crate::symbolic::{Expr, Var};
 
-pub fn expand(function: Function, target: Target) -> Function {
+/// An edge is a conjunction of a few tests, and so is made in few statements.
+const MAX_MASK_DEPTH: usize = 6;
+
+pub fn expand(program: &Program, target: Target) -> Cow<'_, Program> {
+    let function = &program.function;
     let is_one = |statement: &&Statement| match &statement.op {
         Op::Reduce { inputs, combine, .. } => {
             inputs.len() == 2 && extreme(combine, function.ty(inputs[1]).dtype).is_some()
@@ -19,11 +25,11 @@ pub fn expand(function: Function, target: Target) -> Function {
         _ => false,
     };
     if !function.statements().iter().any(is_one) {
-        return function;
+        return Cow::Borrowed(program);
     }
-    let mut function = rewrite(&function, &ArgExtremes { target });
+    let mut function = rewrite(function, &ArgExtremes { target });
     share_reductions(&mut function.body, &function.types);
-    function
+    Cow::Owned(program.with(function))
 }
 
 struct ArgExtremes {
@@ -37,10 +43,13 @@ impl Pass for ArgExtremes {
         let operator = extreme(combine, builder.dtype(indices))?;
         let best = builder.reduce(operator, *axis, values);
         let is_float = builder.dtype(values).is_float();
+        let none = builder.constant(DType::U32, u32::MAX.into(), &[]);
+        let (indices, has_any) = without_edge(builder, (operator, *axis), [values, indices])
+            .unwrap_or_else(|| (indices, builder.all(&[])));
         let first_of = |builder: &mut Builder, is_best: Value| {
-            let none = builder.constant(DType::U32, u32::MAX.into(), &[]);
             let candidates = builder.select(is_best, indices, none);
-            builder.reduce(Operator::Min, *axis, candidates)
+            let first = builder.reduce(Operator::Min, *axis, candidates);
+            builder.select(has_any, first, none)
         };
         let first_best = |builder: &mut Builder, may_be_nan: bool| {
             let mut is_best = builder.map(Operator::Equal, &[values, best]);
@@ -74,6 +83,37 @@ impl Pass for ArgExtremes {
         let ty = TileType::new(DType::U32, &shape);
         Some(vec![best, builder.push(Op::If { condition, then, otherwise }, &[ty])[0]])
     }
+}
+
+/// Where the missing elements are the last of each line and hold the worst value, none of them is the first to reach the
+/// extreme, unless the line is empty. This gives the indices without their mask, and which lines are not empty.
+fn without_edge(
+    builder: &mut Builder,
+    (operator, axis): (Operator, usize),
+    inputs: [Value; 2],
+) -> Option<(Value, Value)> {
+    let [values, indices] = inputs.map(|input| match builder.definition(input)? {
+        Op::Map(Operator::Select, operands) => <[Value; 3]>::try_from(&operands[..]).ok(),
+        _ => None,
+    });
+    let ([mask, _, worst], [same_mask, indices, none]) = (values?, indices?);
+    let lookup = |value| Some((builder.definition(value)?, builder.ty(value)));
+    let tests = as_tests(mask, &lookup, MAX_MASK_DEPTH)?;
+    let at_start = |test: &Expr| {
+        let (slope, rest) = test.linear_in(Var::Element(axis))?;
+        (slope.as_constant()? <= 0).then_some(rest)
+    };
+    let at_start = tests.iter().map(at_start).collect::<Option<Vec<_>>>()?;
+    let infinity = if operator == Operator::Min { f64::INFINITY } else { f64::NEG_INFINITY };
+    let suits = mask == same_mask
+        && builder.as_constant(worst)? == builder.dtype(worst).encode(infinity)
+        && builder.as_constant(none)? == u64::from(u32::MAX)
+        && rises_along(&as_position(indices, &lookup)?, axis, u32::MAX.into());
+    suits.then_some(())?;
+    let mut shape = builder.shape(mask);
+    shape[axis] = 1.into();
+    let tests: Vec<_> = at_start.into_iter().map(|test| builder.test(test, &shape)).collect();
+    Some((indices, builder.all(&tests)))
 }
 
 /// Which floats are NaN, or equal an extreme that is not. It takes one comparison for each: that they are not as far from

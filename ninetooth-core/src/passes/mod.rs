@@ -12,6 +12,7 @@ mod formula;
 mod idioms;
 mod idle_iterations;
 mod interior;
+mod jam;
 mod maths;
 mod memory_order;
 mod narrow_integers;
@@ -31,6 +32,7 @@ mod words;
 
 use std::borrow::Cow;
 
+pub use jam::jam;
 pub use memory_order::MemoryOrder;
 pub use private_tables::private_entries;
 pub use repeated_loads::narrow_repeated_loads;
@@ -46,13 +48,14 @@ use crate::target::Feature;
 
 pub fn legalise(program: &Program, target: Target, width: &IndexWidth) -> Program {
     let bounded = width.bound(program);
-    let mut program = simplify_dots(&bounded, target);
+    let expanded = arg_extremes::expand(&bounded, target);
+    let mut program = simplify_dots(&expanded, target);
     if target != Target::Cpu
         && let Some(privatised) = private_tables::privatise(&program)
     {
         program = Cow::Owned(privatised);
     }
-    let mut function = arg_extremes::expand(rewrite(&program.function, &peel::Peel), target);
+    let mut function = rewrite(&program.function, &peel::Peel);
     // Beside a `dot` on a GPU, the zeroing is part of the load already.
     if target == Target::Cpu || !function.has_dot() {
         let written = &written_tensors(&program);

@@ -70,7 +70,7 @@ pub fn pair_iterations(program: &Program) -> Program {
 }
 
 /// The consumers load a scalar themselves, so they should ask for it before they wait for a `dot`.
-fn load_scalars_first(Function { types, body }: &mut Function) {
+pub(super) fn load_scalars_first(Function { types, body }: &mut Function) {
     let is_early = |statement: &Statement| {
         matches!(statement.op, Op::Load(_))
             && types[statement.results[0].0].is_single()

@@ -1,5 +1,5 @@
 //! Proposes the configs that the search does not list: those that spread a program over blocks, fold its tile, run
-//! several programs in a block, unroll or prefetch. They are made only where they may help, since most take another pass
+//! several programs in a block, unroll, jam or prefetch. They are made only where they may help, since most take another pass
 //! to rank.
 
 use super::cost::DISPATCH;
@@ -33,7 +33,7 @@ const DISPATCH_SHARE: f64 = 0.6;
 const SERIAL_CANDIDATES: usize = 12;
 const SERIAL_COUNTS: [i64; 2] = [4, 16];
 
-/// How many of the best choices of block sizes and warps are tried unrolled.
+/// How many of the best choices of block sizes and warps are tried unrolled, and jammed.
 const UNROLLED_CANDIDATES: usize = 3;
 
 impl Space<'_> {
@@ -189,8 +189,8 @@ impl Space<'_> {
         proposed
     }
 
-    /// Configs that unroll their loops, made of the best of some that do not, in order.
-    pub(super) fn unrolled_configs(&self, ranked: &[Ranked]) -> Vec<ConfigValues> {
+    /// Configs that unroll their loops or jam their programs, made of the best of some that do neither, in order.
+    pub(super) fn unrolled_and_jammed_configs(&self, ranked: &[Ranked]) -> Vec<ConfigValues> {
         let mut whole: Vec<_> = ranked.iter().filter(|it| it.config.settings.splits == 1).collect();
         whole.sort_by(|a, b| a.cost.total_cmp(&b.cost));
         let may_gain = |best: &&Ranked| {
@@ -200,7 +200,9 @@ impl Space<'_> {
                 .iter()
                 .any(|program| waits_for_its_dot(&legalise_dots(program, target).function))
         };
-        if self.proposable(Setting::Unroll).is_empty() || !whole.first().is_some_and(may_gain) {
+        let mut settings = vec![Setting::Unroll, Setting::Jam];
+        settings.retain(|&setting| !self.proposable(setting).is_empty());
+        if settings.is_empty() || !whole.first().is_some_and(may_gain) {
             return Vec::new();
         }
         let choice = |it: &Ranked| (it.config.tunables.clone(), it.config.settings.warps);
@@ -211,8 +213,10 @@ impl Space<'_> {
             }
         }
         let alike = whole.iter().filter(|it| chosen.contains(&choice(it)));
-        let mut proposed: Vec<_> = alike.map(|it| it.config.with(Setting::Unroll, 2)).collect();
-        proposed.sort_unstable();
+        let mut proposed: Vec<_> = alike
+            .flat_map(|it| settings.iter().map(|&setting| it.config.with(setting, 2)))
+            .collect();
+        proposed.sort_by_key(|config| (config.tunables.clone(), config.settings.restructuring()));
         proposed
     }
 

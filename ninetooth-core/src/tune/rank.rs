@@ -66,7 +66,11 @@ impl Space<'_> {
                 self.rank_all(&configs, sample, &mut ranking);
                 self.rank_all(&self.folded_configs(&configs), sample, &mut ranking);
                 self.rank_all(&self.serial_configs(&ranking.ranked), sample, &mut ranking);
-                self.rank_all(&self.unrolled_configs(&ranking.ranked), sample, &mut ranking);
+                self.rank_all(
+                    &self.unrolled_and_jammed_configs(&ranking.ranked),
+                    sample,
+                    &mut ranking,
+                );
             }
             Err(error) => ranking.refusal = Some(error),
         }
@@ -337,7 +341,7 @@ pub fn neighbours(ranked: &[Ranked], config: &ConfigValues) -> Vec<ConfigValues>
 }
 
 /// A split program is bound by its loads, so its warps matter too little to take places in the first race.
-fn family(config: &ConfigValues) -> (&[i64], [usize; 6], Option<usize>) {
+fn family(config: &ConfigValues) -> (&[i64], [usize; 7], Option<usize>) {
     let LaunchSettings { warps, splits, .. } = config.settings;
     (&config.tunables, config.settings.restructuring(), (splits == 1).then_some(warps))
 }
