@@ -151,6 +151,68 @@ fn argmax_and_argmin_tell_neighbours_apart_and_find_the_first_nan() {
     });
 }
 
+/// For the elements from `start` to `end` of each row: the index of the first largest, and them less 1 at `target`.
+#[kernel]
+fn search_rows(
+    #[shape(m, n)] x: &Tensor<f32>,
+    start: usize,
+    end: usize,
+    #[shape(m, 1)] target: &Tensor<i32>,
+    #[shape(m, 1)] index: &mut Tensor<i64>,
+    #[shape(m, n)] lowered: &mut Tensor<bf16>,
+) {
+    let tiles = (x.tile((2, ..)), target.tile((2, 1)), index.tile((2, 1)), lowered.tile((2, ..)));
+    apply(tiles, |x, target, index, lowered| {
+        let column = x.coordinate(1);
+        let x = x.load().keep(column.lt(end));
+        index.store(if start > 0 { x.keep(column.ge(start)).argmax(1) } else { x.argmax(1) });
+        lowered.store(x - column.eq(target.load().to::<i64>()).to::<f32>());
+    });
+}
+
+#[test]
+fn positions_are_found_and_matched_among_many_registers() {
+    on_each_device(|device| {
+        let n = 1496;
+        let least = f64::NEG_INFINITY;
+        let peaks = |at: &[usize], peak| {
+            (0..n).map(|i| if at.contains(&i) { peak } else { least }).collect()
+        };
+        let rows: [Vec<f64>; 5] = [
+            peaks(&[], 1.0),
+            peaks(&[n - 1], 1.0),
+            peaks(&[1291, 1035, 1036], 2.0),
+            peaks(&[900, 2, 644], f64::NAN),
+            values(&digits::<f32>(device, &[n], 1)?)?,
+        ];
+        let targets = [-1, n as i32 - 1, 1036, i32::MIN, 777];
+        let x = tensor(device, &[5, n], rows.concat())?;
+        let target = vector(device, &targets)?.reshape([5, 1])?;
+        let (mut index, mut lowered) =
+            (filled(device, &[5, 1], 9.0)?, filled(device, &[5, n], 9.0)?);
+        for (warps, start, end) in [(1, 0, n), (2, 0, 1040), (1, 0, 0), (1, 3, 1200)] {
+            let config = Config::new().with("warps", warps);
+            SearchRows::call(&x, start, end, &target, &mut index, &mut lowered)
+                .pin(&config)
+                .launch()?;
+            let first = |row: &Vec<f64>| {
+                let beats = |i: usize, best: usize| {
+                    !row[best].is_nan() && (row[i].is_nan() || row[i] > row[best])
+                };
+                let best = (start..end).reduce(|best, i| if beats(i, best) { i } else { best });
+                best.map_or(-1.0, |best| best as f64)
+            };
+            assert_same(&index, rows.iter().map(first));
+            let element = |at: Vec<usize>| match at[1] < end {
+                true => rows[at[0]][at[1]] - f64::from(at[1] as i32 == targets[at[0]]),
+                false => 0.0,
+            };
+            assert_same(&lowered, positions(&[5, n]).map(element));
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn reductions_of_special_values_and_of_nothing() {
     on_each_device(|device| {

@@ -1,7 +1,8 @@
 //! Rewrites `1 + tanh(x)` and `1 + erf(x)`, which lose precision for negative `x`, as single
 //! functions that do not.
 //!
-//! Both occur in the usual definitions of GELU, and the single function is also faster.
+//! Both occur in the usual definitions of GELU, and the single function is also faster. Subtracting a one-hot tile, as the
+//! gradient of a cross-entropy does, becomes one predicated instruction.
 
 use std::f64::consts::LOG2_E;
 
@@ -14,6 +15,9 @@ pub struct Idioms;
 
 impl Pass for Idioms {
     fn expand(&self, builder: &mut Builder, op: &Op, _: &[Expr]) -> Option<Vec<Value>> {
+        if let Op::Map(Operator::Sub, terms) = op {
+            return minus_truth(builder, terms);
+        }
         let Op::Map(Operator::Add, terms) = op else { return None };
         let dtype = Some(builder.dtype(terms[0]))
             .filter(|dtype| matches!(dtype, DType::F32 | DType::F64))?;
@@ -42,6 +46,15 @@ impl Pass for Idioms {
             _ => None,
         }
     }
+}
+
+/// `x - c.to::<f32>()`, for a `bool` tile `c`.
+fn minus_truth(builder: &mut Builder, terms: &[Value]) -> Option<Vec<Value>> {
+    let Op::Map(Operator::Convert(DType::F32), truth) = builder.definition(terms[1])? else {
+        return None;
+    };
+    let truth = Some(truth[0]).filter(|&truth| builder.dtype(truth) == DType::Bool)?;
+    build(builder, &[terms[0], truth], |x| Some(x[1].select(x[0] - 1.0, x[0])))
 }
 
 /// Splits an `f32` multiplication by a constant of moderate size into the other operand and the

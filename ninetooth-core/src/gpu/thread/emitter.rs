@@ -298,13 +298,22 @@ impl Emitter {
 
     /// The inverse of [`split`](Self::split), which costs nothing for halves that came from it.
     pub fn join(&mut self, [low, high]: [Operand; 2], bits: u32) -> Operand {
-        match (self.whole_of(low), self.whole_of(high), low, high) {
-            (Some((a, false)), Some((b, true)), ..) if a == b => a,
-            (.., Immediate(low), Immediate(high)) => Immediate(low | high << (bits / 2)),
-            _ if bits == 16 => {
+        match self.already_joined(&[low, high], bits) {
+            Some(whole) => whole,
+            None if bits == 16 => {
                 self.compute(Opcode::MulAdd, Type::Unsigned(16), &[high, Immediate(256), low])
             }
-            _ => self.compute(Opcode::Pack, Type::Bits(bits), &[low, high]),
+            None => self.compute(Opcode::Pack, Type::Bits(bits), &[low, high]),
+        }
+    }
+
+    /// What two halves make, if that takes no instruction.
+    pub fn already_joined(&self, halves: &[Operand], bits: u32) -> Option<Operand> {
+        let &[low, high] = halves else { return None };
+        match (self.whole_of(low), self.whole_of(high), low, high) {
+            (Some((a, false)), Some((b, true)), ..) if a == b => Some(a),
+            (.., Immediate(low), Immediate(high)) => Some(Immediate(low | high << (bits / 2))),
+            _ => None,
         }
     }
 

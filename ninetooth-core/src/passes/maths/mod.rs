@@ -145,11 +145,15 @@ fn reduce_by_ln_2<'a, 'b>(x: Formula<'a, 'b>, doublings: Formula<'a, 'b>) -> For
     doublings.fma(-by_type(x, LN_2_REST), doublings.fma(-LN_2, x))
 }
 
+/// Corrects a finite multiple of `exp2(x * LOG2_E)` for the rounding of that product, to first order.
+fn corrected<'a, 'b>(rough: Formula<'a, 'b>, x: Formula<'a, 'b>) -> Formula<'a, 'b> {
+    rough.fma(reduce_by_ln_2(x, x * LOG2_E), rough)
+}
+
 fn exp<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
     if x.dtype() == F32 {
-        // Corrects for the rounding error of the multiplication, to first order.
-        let lost = reduce_by_ln_2(x, x * LOG2_E);
-        return exp2(x * LOG2_E) * x.abs().lt(128.0).select(lost + 1.0, x.like(1.0));
+        let rough = exp2(x * LOG2_E);
+        return (x * LOG2_E).abs().lt(128.0).select(corrected(rough, x), rough);
     }
     let x = x.max(-800.0).min(800.0);
     let doublings = (x * LOG2_E).round();

@@ -3,7 +3,7 @@
 
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2, LN_2, LOG2_E, PI};
 
-use super::{Formula, by_type, exp2, recip, reduce_by_ln_2, taylor};
+use super::{Formula, by_type, corrected, exp2, recip, taylor};
 use crate::element::DType::{F64, I32, I64};
 use crate::element::Operator;
 use crate::element::series::ATAN;
@@ -95,7 +95,7 @@ pub fn sinh<'a, 'b>(
 pub fn single_sinh<'a, 'b>(x: Formula<'a, 'b>) -> Formula<'a, 'b> {
     let size = x.abs().min(90.0);
     let doublings = size * LOG2_E;
-    let quarter = exp2(doublings - 2.0) * (reduce_by_ln_2(size, doublings) + 1.0);
+    let quarter = corrected(exp2(doublings - 2.0), size);
     let large = recip(quarter).fma(-0.125, quarter + quarter);
     with_sign_of(x, size.lt(1.0).select(odd_series(size, x * x, &taylor(3, 2, 1.0, 4)), large))
 }

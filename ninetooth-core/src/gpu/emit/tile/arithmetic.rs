@@ -32,6 +32,11 @@ impl TileEmitter<'_> {
         {
             return self.map_in_pairs(operator, dtype, [a, b]);
         }
+        if let (Operator::Select, DType::F16 | DType::BF16, [conditions, then, otherwise]) =
+            (operator, dtype, operands)
+        {
+            return self.select_in_pairs([conditions, then, otherwise]);
+        }
         // Beside `dot`s, a branch would keep the arithmetic from being sunk between the stores.
         if let (Operator::Div, DType::F32, [a, b]) = (operator, dtype, operands)
             && a.len() > 1

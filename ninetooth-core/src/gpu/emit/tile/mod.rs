@@ -13,6 +13,7 @@ mod global;
 mod hazards;
 mod index;
 mod pairs;
+mod positions;
 mod reduce;
 mod shared;
 mod shared_tensors;
@@ -28,7 +29,7 @@ pub use global::Vector;
 pub use hazards::Hazards;
 pub use shared::SharedTile;
 
-use crate::element::DType;
+use crate::element::{DType, Operator};
 use crate::gpu::plan::{AccessLayout, Layouts};
 use crate::gpu::thread::{
     Class, Emitter, Opcode, Operand, ParameterSource, Register, ScopedMap, Special, TRUE, Type,
@@ -257,6 +258,11 @@ impl<'a> TileEmitter<'a> {
                 self.at_points(expr, layout).iter().map(|expr| self.test(expr)).collect()
             }
             Op::Map(operator, operands) => {
+                if *operator == Operator::Equal
+                    && let Some(results) = self.equals_position(operands, layout)
+                {
+                    return results;
+                }
                 let last = self.dtype(operands[operands.len() - 1]);
                 let columns: Vec<_> =
                     operands.iter().map(|&operand| self.value(operand, layout)).collect();

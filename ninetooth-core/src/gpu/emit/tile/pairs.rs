@@ -1,4 +1,4 @@
-//! Adds, subtracts and multiplies 16-bit floats two at a time.
+//! Adds, subtracts, multiplies and selects 16-bit floats two at a time.
 //!
 //! Any two elements of a thread may share an instruction. The best partner of an element is the one that is
 //! already in the same word, or that is unpacked from a word by the same shifts.
@@ -33,6 +33,29 @@ impl TileEmitter<'_> {
             pair.into_iter()
                 .zip(self.emitter.split(both, 32))
                 .for_each(|(place, half)| results[place] = half);
+        }
+        results
+    }
+
+    /// Selects whole words, where both halves of one have the same condition.
+    pub(super) fn select_in_pairs(
+        &mut self,
+        [conditions, then, otherwise]: [&[Operand]; 3],
+    ) -> Vec<Operand> {
+        let mut results = Vec::new();
+        for ((conditions, then), otherwise) in
+            conditions.chunks(2).zip(then.chunks(2)).zip(otherwise.chunks(2))
+        {
+            let emitter = &mut self.emitter;
+            match [then, otherwise].map(|halves| emitter.already_joined(halves, 32)) {
+                [Some(then), Some(otherwise)] if conditions[0] == conditions[1] => {
+                    let word = emitter.select(Class::B32, conditions[0], then, otherwise);
+                    results.extend(emitter.split(word, 32));
+                }
+                _ => results.extend((0..then.len()).map(|half| {
+                    emitter.select(Class::B16, conditions[half], then[half], otherwise[half])
+                })),
+            }
         }
         results
     }

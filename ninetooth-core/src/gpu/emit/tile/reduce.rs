@@ -16,8 +16,18 @@ use crate::layout::{LANE_BITS, Layout, LinearMap, Spread, bits};
 /// The most terms that are added one after another, and not as a tree.
 const LONGEST_CHAIN: usize = 16;
 
-/// The operands of the `select` that made each register.
-type Filled = FxHashMap<Operand, [Operand; 3]>;
+/// The fewest registers among which a search repays its two conversions.
+const SHORTEST_SEARCH: usize = 16;
+
+/// The operands of the `select` that filled a register.
+#[derive(Clone, Copy)]
+struct Fill {
+    exists: Operand,
+    bare: Operand,
+    constant: Operand,
+}
+
+type Filled = FxHashMap<Operand, Fill>;
 
 impl TileEmitter<'_> {
     pub(super) fn reduce(
@@ -33,13 +43,22 @@ impl TileEmitter<'_> {
             inputs.iter().map(|&input| (self.dtype(input), self.value(input, &layout))).collect();
         let along = layout.tile.axis(axis);
         let filled = self.filled(inputs, combine, &layout);
+        let search = self.search((axis, inputs, combine), &layout);
+        let in_thread = |tile: &mut Self, columns: &Columns, places: &[usize]| match &search {
+            Some(search) if places.len() >= SHORTEST_SEARCH => {
+                vec![tile.first_candidate(search, places)]
+            }
+            _ => tile.combine_all(combine, &filled, &tuples(columns, places)),
+        };
         let (mut spread, mut columns) =
-            self.reduce_in_warp(&layout.spread, columns, along, (combine, &filled));
+            self.reduce_in_warp(&layout.spread, columns, along, combine, in_thread);
         if spread.threads.support() & along != 0 {
             let gathered = into_lanes(&spread, along);
             columns = self.convert_layout(&spread, &columns, &gathered);
-            (spread, columns) =
-                self.reduce_in_warp(&gathered, columns, along, (combine, &Filled::default()));
+            let in_thread = |tile: &mut Self, columns: &Columns, places: &[usize]| {
+                tile.combine_all(combine, &Filled::default(), &tuples(columns, places))
+            };
+            (spread, columns) = self.reduce_in_warp(&gathered, columns, along, combine, in_thread);
         }
         let tile = self.points(results[0]);
         let reduced = layout.through(&layout.tile.projection(&tile), tile).map(Rc::new);
@@ -50,21 +69,22 @@ impl TileEmitter<'_> {
         }
     }
 
-    /// Combines over those bits of `along` that a warp holds. The points come out in rising order.
+    /// Combines over those bits of `along` that a warp holds. The points come out in rising order. `in_thread`
+    /// combines the registers at some places.
     fn reduce_in_warp(
         &mut self,
         spread: &Spread,
         columns: Columns,
         along: u64,
-        (combine, filled): (&Block, &Filled),
+        combine: &Block,
+        in_thread: impl Fn(&mut Self, &Columns, &[usize]) -> Vec<Operand>,
     ) -> (Spread, Columns) {
-        let mut lines: BTreeMap<u64, Vec<Vec<Operand>>> = BTreeMap::new();
+        let mut lines: BTreeMap<u64, Vec<usize>> = BTreeMap::new();
         for (place, point) in spread.points.iter().enumerate() {
-            let tuple = columns.iter().map(|(_, registers)| registers[place]).collect();
-            lines.entry(point & !along).or_default().push(tuple);
+            lines.entry(point & !along).or_default().push(place);
         }
         let mut totals: Vec<_> =
-            lines.values().map(|line| self.combine_all(combine, filled, line)).collect();
+            lines.values().map(|line| in_thread(self, &columns, line)).collect();
         let mut threads = spread.threads.columns().to_vec();
         if let [(DType::Bool, _)] = columns[..]
             && let Some([operator @ (Operator::And | Operator::Or)]) =
@@ -113,14 +133,18 @@ impl TileEmitter<'_> {
             return only.clone();
         }
         // The elements of a vector are on one side of the edge, so one `selp` serves them all.
-        if let Some(&[exists, ..]) = filled.get(&tuples[0][0])
-            && tuples.iter().flatten().all(|it| filled.get(it).is_some_and(|it| it[0] == exists))
+        if let Some(&Fill { exists, .. }) = filled.get(&tuples[0][0])
+            && tuples
+                .iter()
+                .flatten()
+                .all(|it| filled.get(it).is_some_and(|it| it.exists == exists))
         {
-            let bare = |tuple: &Vec<Operand>| tuple.iter().map(|it| filled[it][1]).collect();
+            let bare = |tuple: &Vec<Operand>| tuple.iter().map(|it| filled[it].bare).collect();
             let bare: Vec<_> = tuples.iter().map(bare).collect();
             let totals = self.combine_all(combine, &Filled::default(), &bare);
-            let fill =
-                |(total, first)| self.emitter.select(Class::B32, exists, total, filled[first][2]);
+            let fill = |(total, first)| {
+                self.emitter.select(Class::B32, exists, total, filled[first].constant)
+            };
             return totals.into_iter().zip(&tuples[0]).map(fill).collect();
         }
         if let Some(sum) = self.fused_sum(combine, tuples) {
@@ -150,14 +174,18 @@ impl TileEmitter<'_> {
             {
                 let [results, exists, bare] =
                     [input, operands[0], operands[1]].map(|value| self.value(value, layout));
-                let choice = |place: usize| [exists[place], bare[place], Operand::Immediate(fill)];
+                let choice = |place: usize| Fill {
+                    exists: exists[place],
+                    bare: bare[place],
+                    constant: Operand::Immediate(fill),
+                };
                 filled.extend(
                     results.into_iter().enumerate().map(|(place, result)| (result, choice(place))),
                 );
             }
         }
         // Where the condition is known, the result is a register or a constant that others may have too.
-        filled.retain(|_, [exists, ..]| matches!(exists, Operand::Register(_)));
+        filled.retain(|_, fill| matches!(fill.exists, Operand::Register(_)));
         filled
     }
 
@@ -206,6 +234,12 @@ impl TileEmitter<'_> {
     fn inner_scalar(&mut self, known: &FxHashMap<Value, Operand>, value: Value) -> Operand {
         known.get(&value).copied().unwrap_or_else(|| self.scalar(value))
     }
+}
+
+/// For each of some places, its register in each column.
+fn tuples(columns: &Columns, places: &[usize]) -> Vec<Vec<Operand>> {
+    let tuple = |&place: &usize| columns.iter().map(|(_, registers)| registers[place]).collect();
+    places.iter().map(tuple).collect()
 }
 
 /// A spread in which every warp has all the partial results: in lanes that only held replicas, and in
