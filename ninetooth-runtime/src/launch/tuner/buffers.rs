@@ -66,8 +66,19 @@ impl ShadowTensor {
 impl<'call> Tuner<'_, 'call> {
     /// The number of sets that a race would like to rotate over.
     pub(super) fn sets_to_rotate(&self) -> usize {
-        let bytes: usize = self.request.tensors().map(|(_, tensor, _)| tensor.span_bytes()).sum();
-        if self.device.is_cpu() { 1 } else { ROTATION_BYTES.div_ceil(bytes.max(1)).min(MAX_SETS) }
+        let bytes = self.bytes_of_tensors().max(1);
+        if self.device.is_cpu() { 1 } else { ROTATION_BYTES.div_ceil(bytes).min(MAX_SETS) }
+    }
+
+    /// Whether a third of the timed launches should find their tensors in L2. GEMMs that are equally bound by memory
+    /// can be a fifth apart there, by how often their blocks load each tile.
+    pub(super) fn also_times_in_l2(&self) -> bool {
+        let l2_bytes = self.device.properties().l2_bytes;
+        self.trace.has_dot() && l2_bytes.is_some_and(|most| self.bytes_of_tensors() <= most)
+    }
+
+    fn bytes_of_tensors(&self) -> usize {
+        self.request.tensors().map(|(_, tensor, _)| tensor.span_bytes()).sum()
     }
 
     /// Allocates as many sets as the budget allows, up to `max_sets`. `None` if there is no room for one.

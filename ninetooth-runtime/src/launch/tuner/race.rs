@@ -3,6 +3,7 @@
 //! On a GPU, each candidate is a graph of launches. On the CPU, a candidate runs only its first programs,
 //! and its time is scaled up.
 
+use std::iter::repeat_n;
 use std::slice;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -34,8 +35,8 @@ const LONG_TIMING_MICROS: f64 = 2000.0;
 const HOPELESS: f64 = 2.0;
 
 /// A candidate loses by far if its first timing is over this many times the best, plus this many microseconds.
-const UPSET: f64 = 1.25;
-const UPSET_MICROS: f64 = 5.0;
+const UPSET: f64 = 1.1;
+const UPSET_MICROS: f64 = 1.5;
 
 /// The most instructions of a candidate. The driver takes about a second for these. While fewer than two candidates
 /// are so short, the limit grows.
@@ -223,7 +224,11 @@ impl Race<'_, '_> {
         workspace: Workspace,
     ) -> Result<Candidate<'c>> {
         let device = self.tuner.device;
-        let sets = self.buffers.sets.iter().cycle().take(launches);
+        let repeats = self.buffers.in_place.is_empty() && self.tuner.also_times_in_l2();
+        let sets = self.buffers.sets.iter().cycle().enumerate();
+        let sets = sets
+            .flat_map(|(place, words)| repeat_n(words, if repeats { 1 + place % 2 } else { 1 }))
+            .take(launches);
         let mut commands: Vec<_> =
             sets.flat_map(|words| prepared.commands(|index| words[index], workspace)).collect();
         let mut scale = 1.0 / launches as f64;
