@@ -153,7 +153,9 @@ pub fn mla_decode<T: Float, I: Integer>(
         let mean_tiles = parts.mean_tiles(bm, latent);
         let [maxima, totals] = parts.columns(bm);
         let scale = || Scale::new(scale.to::<T::Acc>(), false);
-        apply((mean_tiles, maxima, totals), |mean, maximum, total| {
+        let padding = ((0, splits - 1), (0, 0), (0, 0), (0, 0), (0, 0));
+        let whole = matrices(out.unsqueeze(1).unsqueeze(0).pad(padding), (bm, head_width(latent)));
+        apply((mean_tiles, maxima, totals, whole), |mean, maximum, total, whole| {
             let entry = program_id(1);
             let pages = cache.allow_out_of_range().lookup(0, table.index(0, entry));
             let sequence = pages.flatten(..2).limit(0, lengths.at(entry).load());
@@ -169,11 +171,18 @@ pub fn mla_decode<T: Float, I: Integer>(
             };
             let blocks = own_blocks(values.size(0), splits);
             let part = online_softmax(q, (values, values), blocks, scale(), with_rope);
-            mean.store(part.mean);
-            maximum.store(part.maximum);
-            total.store(part.total);
+            if splits == 1 {
+                whole.store(part.mean);
+            } else {
+                mean.store(part.mean);
+                maximum.store(part.maximum);
+                total.store(part.total);
+            }
         });
-        parts.combine(scale, |whole| whole.mean, out.flatten(..2));
+        // A single split leaves nothing to combine.
+        let unfinished = batch * (splits - 1).min(1);
+        let out = out.slice(0, ..unfinished).flatten(..2);
+        parts.of_first(unfinished).combine(scale, |whole| whole.mean, out);
     }
 
     mla_decode(q, cache, table, lengths, settings.scale_for(q)?, out)

@@ -27,6 +27,13 @@ impl<T: Float> Parts<T> {
         Parts { means, maxima, totals }
     }
 
+    /// Those of the first entries of the batch.
+    pub fn of_first(self, entries: Sym) -> Self {
+        let [means, maxima, totals] =
+            [self.means, self.maxima, self.totals].map(|parts| parts.slice(1, ..entries));
+        Parts { means, maxima, totals }
+    }
+
     pub fn mean_tiles(self, rows: impl Size, width: Sym) -> ViewMut<T::Acc> {
         matrices(self.means, (rows, head_width(width)))
     }
