@@ -64,7 +64,7 @@ pub struct LaunchSettings {
     pub stages: usize,
     /// The blocks of a cluster, which share their loads by multicast.
     pub cluster: usize,
-    /// From 2, a loop's second `dot` is skewed by one iteration. At 3, warpgroups also ping-pong.
+    /// From 2, the `dot`s that others in their loop feed are skewed by one iteration. At 3, warpgroups also ping-pong.
     pub overlap: usize,
     /// The programs that share each program's loop, by split-K. Without a `dot`, they share its longest axis.
     pub splits: usize,

@@ -1,4 +1,4 @@
-//! Loops in which one `dot` feeds another, under each `overlap`. Their sums are exact.
+//! Loops in which some `dot`s feed others, under each `overlap`. Their sums are exact.
 
 use ninetooth::arrange::matrices;
 use ninetooth::prelude::*;
@@ -131,6 +131,78 @@ fn a_dot_is_skewed_only_where_nothing_needs_it_sooner() {
         ] {
             let ptx = check(device, [130, 128, 0], twist, [bm, 8, stages, 1, overlap])?;
             assert_eq!(is_skewed(&ptx), skewed);
+        }
+        Ok(())
+    });
+}
+
+/// Two products feed one or two others. Those multiply by `down`, or with `reuses_up` by the first product's operand.
+#[kernel]
+fn gated_layers(
+    x: &Tensor<f16>,
+    #[shape(3, _, _)] weights: &Tensor<f16>,
+    #[constexpr] reuses_up: bool,
+    #[constexpr] has_second_sum: bool,
+    out: &mut Tensor<f32>,
+) {
+    let bm = block_size("bm");
+    apply((matrices(x, (bm, WIDTH)), matrices(out, (bm, WIDTH))), |x, out| {
+        let [up, gate, down] =
+            [0, 1, 2].map(|i| weights.index(0, i).tile((BLOCK, WIDTH)).squeeze(1));
+        let x = x.load().or(0.0);
+        let (mut sum, mut second) = (zeros::<f32>((bm, WIDTH)), zeros::<f32>((bm, WIDTH)));
+        for j in 0..up.size(0) {
+            let [hidden, gates] =
+                [up, gate].map(|weight| dot(x, weight.at(j).load().transpose()).or(0.0));
+            let last = if reuses_up { up } else { down }.at(j).load().or(0.0);
+            sum += dot(hidden.max(gates).clamp(0.0, 2000.0).to::<f16>(), last);
+            if has_second_sum {
+                second += dot(gates.clamp(-9.0, 9.0).to::<f16>(), last);
+            }
+        }
+        out.store(sum - second);
+    });
+}
+
+#[test]
+fn any_number_of_dots_are_skewed_though_they_share_operands() {
+    on_each_device(|device| {
+        for (hidden, [reuses_up, has_second_sum], [stages, cluster, overlap]) in [
+            (150, [false, false], [2, 1, 3]),
+            (150, [true, false], [2, 1, 2]),
+            (20, [true, false], [3, 2, 3]),
+            (0, [true, true], [2, 1, 2]),
+            (130, [true, true], [3, 2, 3]),
+            (130, [false, true], [2, 1, 3]),
+        ] {
+            let config = Config::new().with("bm", 128).with("warps", 8).with("stages", stages);
+            let config = config.with("cluster", cluster).with("overlap", overlap);
+            let (x, weights) =
+                (digits(device, &[400, WIDTH], 1)?, digits(device, &[3, hidden, WIDTH], 2)?);
+            let mut out = filled(device, x.shape(), f64::NAN)?;
+            GatedLayers::call(&x, &weights, reuses_up, has_second_sum, &mut out)
+                .pin(&config)
+                .launch()?;
+            let call = GatedLayers::call(&x, &weights, reuses_up, has_second_sum, &mut out);
+            let ptx = call.pin(&config).ptx("sm_90a")?;
+            // The first product is waited for while the second and all that are skewed still run.
+            let wait = format!("wgmma.wait_group.sync.aligned {};", 2 + u8::from(has_second_sum));
+            assert!(hidden <= BLOCK || ptx.contains(&wait));
+
+            let (x, weights) = (values(&x)?, values(&weights)?);
+            let row_of =
+                |weight: usize, unit: usize| &weights[(weight * hidden + unit) * WIDTH..][..WIDTH];
+            let element = |at: Vec<usize>| {
+                let term = |unit: usize| {
+                    let [up, gate] = [0, 1]
+                        .map(|i| inner_product(&x[at[0] * WIDTH..][..WIDTH], row_of(i, unit)));
+                    let second = if has_second_sum { gate.clamp(-9.0, 9.0) } else { 0.0 };
+                    (up.max(gate).clamp(0.0, 2000.0) - second)
+                        * row_of(if reuses_up { 0 } else { 2 }, unit)[at[1]]
+                };
+                (0..hidden).map(term).sum()
+            };
+            assert_same(&out, positions(&[400, WIDTH]).map(element));
         }
         Ok(())
     });

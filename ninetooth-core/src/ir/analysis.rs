@@ -121,25 +121,25 @@ impl Block {
         found
     }
 
-    /// The block's `dot`s, if it has exactly two and the second's A operand depends on the first's
-    /// result, as in attention.
-    pub fn chain(&self) -> Option<[&Statement; 2]> {
-        let has_a_dot = |statement: &&Statement| {
-            matches!(statement.op, Op::Dot { .. })
-                || statement.op.blocks().into_iter().any(Block::has_dot)
-        };
-        let [first, last]: [_; 2] =
-            Vec::from_iter(self.statements.iter().filter(has_a_dot)).try_into().ok()?;
-        let (Op::Dot { .. }, Op::Dot { operands: [left, ..], .. }) = (&first.op, &last.op) else {
-            return None;
-        };
-        let mut dependents: FxHashSet<_> = first.results.iter().collect();
+    /// The block's `dot`s as two groups, if the A operands of the last few depend on the results of those before, as in
+    /// attention and its gradients.
+    pub fn chain(&self) -> Option<[Vec<&Statement>; 2]> {
+        let mut dependents: FxHashSet<Value> = FxHashSet::default();
+        let (mut leading, mut trailing) = (Vec::new(), Vec::new());
         for statement in &self.statements {
-            if statement.uses().iter().any(|used| dependents.contains(used)) {
-                dependents.extend(&statement.results);
-            }
+            let is_dependent = match &statement.op {
+                Op::Dot { operands: [left, ..], .. } => {
+                    let is_fed = dependents.contains(left);
+                    (is_fed || trailing.is_empty()).then_some(())?;
+                    if is_fed { &mut trailing } else { &mut leading }.push(statement);
+                    true
+                }
+                op if op.blocks().into_iter().any(Block::has_dot) => return None,
+                _ => statement.uses().iter().any(|used| dependents.contains(used)),
+            };
+            dependents.extend(statement.results.iter().filter(|_| is_dependent));
         }
-        dependents.contains(left).then_some([first, last])
+        (!trailing.is_empty()).then_some([leading, trailing])
     }
 
     /// For the closure of a reduction or scan, the commutative operator that it applies to each input,

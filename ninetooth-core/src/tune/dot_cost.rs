@@ -136,7 +136,7 @@ impl<'a> Model<'a> {
     /// The microseconds of a launch with one of its [outlines](Self::outline). Fails if shared memory does not fit.
     pub fn time(&self, outline: &Outline) -> Result<f64> {
         let Machine { processors, shared_limit, .. } = *self.machine;
-        let (_, dots) = &self.by_warps[&outline.settings.warps];
+        let (instructions, dots) = &self.by_warps[&outline.settings.warps];
         let shared = SharedMemoryEstimate::new(
             &outline.memory,
             dots.operand_bytes,
@@ -149,7 +149,8 @@ impl<'a> Model<'a> {
         let whole_waves = programs_for_each.ceil();
         let concurrent = self.resident_blocks(outline, dots, &shared).min(whole_waves).max(1.0);
         let program = self.program_cycles(outline, dots, &shared, concurrent);
-        let spills = (dots.registers / outline.register_budget() as f64).max(1.0).powi(10);
+        let kept = registers::kept_by_skew(&self.schedule, instructions, &outline.skewed);
+        let spills = ((dots.registers + kept) / outline.register_budget() as f64).max(1.0).powi(10);
 
         // A last wave that is not full runs at a higher clock, and too few programs cannot fill the bus.
         let waves = 0.7 * whole_waves + 0.3 * programs_for_each;
@@ -261,9 +262,10 @@ impl<'a> Model<'a> {
     fn stage_cycles(&self, outline: &Outline, work: f64) -> f64 {
         let in_loops = self.schedule.pipelines.iter().filter(|pipeline| pipeline.in_loop).count();
         let fills = self.counts.fills.iter().copied().fold(0.0, f64::max);
+        let held = usize::from(outline.skewed.iter().any(|late| late.holds_stage));
         (fills * self.constants.stage_latency
             + self.constants.stage_busy * work / in_loops.max(1) as f64)
-            / outline.settings.stages as f64
+            / (outline.settings.stages - held) as f64
     }
 
     fn dot_cost(&self, dots: &Dots, warps: usize) -> DotCost {

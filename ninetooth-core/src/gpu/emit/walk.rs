@@ -14,7 +14,7 @@ use super::sync::{HeldStages, PingPong, PipelineState, Side};
 use super::tile::{Carried, Fragment, Hazards, SharedTile, TileEmitter};
 use super::tma::{self, Destination, FillHistory, TmaLoad};
 use super::{epilogue, fill, prefetch};
-use crate::gpu::plan::{KernelPlan, Loop, PipelinedLoad, Step};
+use crate::gpu::plan::{Dot, KernelPlan, Loop, PipelinedLoad, Step};
 use crate::gpu::thread::*;
 use crate::ir::{Block, Op, Statement, StatementId, Value};
 use crate::symbolic::Var;
@@ -29,7 +29,7 @@ pub struct Walker<'a, 't> {
     ping_pong: Option<PingPong>,
     /// The tiles of the stages that consumers have acquired.
     acquired: FxHashMap<Value, SharedTile>,
-    /// Of the lagging loop that is open. It has no other loop inside.
+    /// Of the innermost open loop, if it holds any. It has no other loop inside.
     held: Option<HeldStages>,
     /// The left operand of each skewed `dot`, from the iteration before.
     kept: FxHashMap<StatementId, Vec<Register>>,
@@ -141,20 +141,8 @@ impl<'a, 't> Walker<'a, 't> {
                     .zip(words)
                     .for_each(|(&register, word)| tile.emitter.assign(register, word));
             }
-            Step::SkewedMma { statement, accumulator } => {
-                let dot = &plan.dots[statement];
-                let left = wgmma::Left::Words(
-                    self.kept[&statement].iter().copied().map(Operand::from).collect(),
-                );
-                let accumulator = tile.registers_of(accumulator);
-                wgmma::issue(
-                    tile,
-                    dot,
-                    &left,
-                    &self.acquired[&dot.right.value],
-                    &accumulator,
-                    false,
-                );
+            Step::SkewedMma { statement, accumulator, held } => {
+                self.skewed_mma(&plan.dots[statement], accumulator, held)
             }
             Step::PingPongWait => self.ping_pong.iter().for_each(|ping_pong| ping_pong.wait(tile)),
             Step::PingPongArrive => {
@@ -172,6 +160,21 @@ impl<'a, 't> Walker<'a, 't> {
             }
             None => self.tile.run(statement),
         }
+    }
+
+    fn skewed_mma(&mut self, dot: &Dot, accumulator: Value, held: Option<usize>) {
+        let kept = self.kept[&dot.statement].iter().copied().map(Operand::from);
+        let left = wgmma::Left::Words(kept.collect());
+        let mut right = self.acquired[&dot.right.value].clone();
+        if let Some((pipeline, stages)) = held.zip(self.held.as_ref()) {
+            let planned = &self.plan.schedule.pipelines[pipeline];
+            let load = planned.loads.iter().find(|load| load.value == dot.right.value);
+            let tiles = stages.tiles(&mut self.tile.emitter, pipeline);
+            let (tiles, load) = tiles.zip(load).expect("the loop holds the operand's stage");
+            right.base = self.tile.emitter.offset(tiles, planned.offset(load));
+        }
+        let accumulator = self.tile.registers_of(accumulator);
+        wgmma::issue(self.tile, dot, &left, &right, &accumulator, false);
     }
 
     fn in_stage(&self, load: &PipelinedLoad, base: Operand) -> SharedTile {
@@ -241,8 +244,9 @@ impl<'a, 't> Walker<'a, 't> {
             let is_empty = tile.emitter.compare(Comparison::LessEqual, ty, limit, first);
             tile.emitter.branch_if(is_empty, done);
         }
-        self.held =
+        let held =
             plan.held.as_ref().map(|pipelines| HeldStages::new(&mut tile.emitter, pipelines));
+        let held_outside = mem::replace(&mut self.held, held);
         let peeled = plan.first_iteration.as_ref().map(|steps| (steps, tile.emitter.label()));
 
         let latch = Latch { statement, carried: &carried, yields: &plan.yields, index, limit };
@@ -260,6 +264,7 @@ impl<'a, 't> Walker<'a, 't> {
         self.tile.enter_region();
         self.steps(&plan.drain);
         self.tile.leave_region();
+        self.held = held_outside;
         self.tile.emitter.mark(Opcode::Label(done));
     }
 

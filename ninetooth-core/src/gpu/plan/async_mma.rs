@@ -4,10 +4,10 @@
 //!
 //! - A loop that only accumulates *lags*: it issues an iteration's MMAs, and then waits for those of the
 //!   iteration before. This is a GEMM's main loop.
-//! - Where one `dot` feeds another, the tensor cores would idle during the element-wise work between the two.
-//!   If the second only adds to what the loop carries, it is *skewed*: issued one iteration late, right after
-//!   that iteration's first `dot`, so that it runs beside the element-wise work. This is FlashAttention-3's
-//!   intra-warpgroup pipelining.
+//! - Where some `dot`s feed others, the tensor cores would idle during the element-wise work between the two groups.
+//!   If the trailing ones only add to what the loop carries, they are *skewed*: issued one iteration late, right after
+//!   that iteration's leading ones, so that they run beside the element-wise work. For two `dot`s, this is
+//!   FlashAttention-3's intra-warpgroup pipelining.
 
 use std::fmt;
 
@@ -17,22 +17,28 @@ use super::pipelines::Pipeline;
 use super::require;
 use crate::ir::{Block, Function, Op, Statement, StatementId, Value};
 
-/// A loop with two `dot`s, of which the first feeds the second.
+/// A loop whose leading `dot`s feed its trailing ones.
 pub struct Chain {
     pub loop_statement: StatementId,
     /// Whether the program allows a skew. The config has to allow it too.
-    pub skew: Result<SkewedMma, NotOverlapped>,
+    pub skew: Result<Skew, NotOverlapped>,
 }
 
+pub struct Skew {
+    pub leading: Vec<StatementId>,
+    pub trailing: Vec<SkewedMma>,
+}
+
+/// A `dot` that runs one iteration late.
 #[derive(Clone, Copy)]
 pub struct SkewedMma {
-    pub first: StatementId,
-    /// The `dot` that runs one iteration late.
-    pub second: StatementId,
+    pub statement: StatementId,
     /// Where its accumulator is among the values that the loop carries.
     pub carried: usize,
     /// The pipeline of its right operand.
     pub pipeline: usize,
+    /// Whether the leading `dot`s use that too, so that each stage is held into the next iteration. Otherwise it is acquired there.
+    pub holds_stage: bool,
 }
 
 /// Why the MMAs of a loop do not overlap the next iteration.
@@ -49,7 +55,7 @@ pub enum NotOverlapped {
     AccumulatorLayout,
     InnerBlock,
     Stores,
-    TooManyDots,
+    NoChain,
 }
 
 /// For the results of some `dot`s, a value that is dead afterwards, and whose registers they may take.
@@ -106,10 +112,10 @@ pub fn chains(function: &Function, pipelines: &[Pipeline], uses: &[usize]) -> Ve
 
 fn skew(
     body: &Block,
-    [first, second]: [&Statement; 2],
+    [leading, trailing]: [Vec<&Statement>; 2],
     pipelines: &[Pipeline],
     uses: &[usize],
-) -> Result<SkewedMma, NotOverlapped> {
+) -> Result<Skew, NotOverlapped> {
     let pipeline_of_right = |dot: &Statement| {
         let right = dot.op.operands()[1];
         let found = pipelines
@@ -117,32 +123,28 @@ fn skew(
             .position(|pipeline| pipeline.loads.iter().any(|load| load.value == right));
         found.ok_or(NotOverlapped::OperandNotPipelined)
     };
-    let result = second.results[0];
-    let carried = body
-        .yields
-        .iter()
-        .position(|&yielded| yielded == result)
-        .ok_or(NotOverlapped::NotCarried)?;
-    pipeline_of_right(first)?;
-    let pipeline = pipeline_of_right(second)?;
-
-    // Its stage is acquired and released one iteration late, so nothing else may use that.
-    let Pipeline { loads, first_use, last_use, .. } = &pipelines[pipeline];
-    let is_alone = matches!(&loads[..], [load] if load.read_at.is_none());
-    require(
-        is_alone && *first_use == second.id && *last_use == second.id,
-        NotOverlapped::SharedStage,
-    )?;
-
-    // Up to the first `dot`, the carried accumulator still lacks the previous iteration's part.
-    let mut up_to_first =
-        body.statements.iter().rev().skip_while(|statement| statement.id != first.id);
-    let is_read_early =
-        up_to_first.any(|statement| statement.uses().contains(&body.parameters[carried]));
-    require(uses[result.0] == 1 && !is_read_early, NotOverlapped::AccumulatorRead)?;
-
+    leading.iter().try_for_each(|dot| pipeline_of_right(dot).map(drop))?;
+    let is_trailing = |id: &StatementId| trailing.iter().any(|dot| dot.id == *id);
+    // Up to the last leading `dot`, a carried accumulator still lacks the previous iteration's part.
+    let last_leading = leading[leading.len() - 1].id;
+    let early = body.statements.iter().rev().skip_while(|statement| statement.id != last_leading);
+    let read_early: Vec<_> = early.clone().flat_map(Statement::uses).collect();
+    let skewed = |dot: &&Statement| {
+        let result = dot.results[0];
+        let carried = body.yields.iter().position(|&yielded| yielded == result);
+        let carried = carried.ok_or(NotOverlapped::NotCarried)?;
+        let pipeline = pipeline_of_right(dot)?;
+        let Pipeline { loads, first_use, last_use, .. } = &pipelines[pipeline];
+        let holds_stage = early.clone().any(|statement| statement.id == *first_use);
+        let is_alone = is_trailing(first_use) && loads.iter().all(|load| load.read_at.is_none());
+        require(is_trailing(last_use) && (holds_stage || is_alone), NotOverlapped::SharedStage)?;
+        let is_read_early = read_early.contains(&body.parameters[carried]);
+        require(uses[result.0] == 1 && !is_read_early, NotOverlapped::AccumulatorRead)?;
+        Ok(SkewedMma { statement: dot.id, carried, pipeline, holds_stage })
+    };
+    let trailing = trailing.iter().map(skewed).collect::<Result<_, _>>()?;
     require(!body.writes(), NotOverlapped::Stores)?;
-    Ok(SkewedMma { first: first.id, second: second.id, carried, pipeline })
+    Ok(Skew { leading: leading.iter().map(|dot| dot.id).collect(), trailing })
 }
 
 impl fmt::Display for NotOverlapped {
@@ -154,7 +156,9 @@ impl fmt::Display for NotOverlapped {
             NotOverlapped::OperandNotPipelined => {
                 "an operand is computed, or is used by more than `dot`s: pass loaded tiles to `dot` as they are"
             }
-            NotOverlapped::SharedStage => "the second `dot`'s right operand is needed together with another tile",
+            NotOverlapped::SharedStage => {
+                "the right operand of a `dot` that another feeds is loaded outside the loop, or is needed together with a tile of other work"
+            }
             NotOverlapped::NotCarried => {
                 "a `dot` does not simply add to a tile that the loop carries, as in `sum += dot(a, b)`"
             }
@@ -162,8 +166,8 @@ impl fmt::Display for NotOverlapped {
             NotOverlapped::AccumulatorLayout => "the accumulator is shared with a `dot` of another layout",
             NotOverlapped::InnerBlock => "the loop holds a branch, a reduction or another loop",
             NotOverlapped::Stores => "the loop stores",
-            NotOverlapped::TooManyDots => {
-                "its `dot`s depend on each other, and only a chain of exactly two can be overlapped"
+            NotOverlapped::NoChain => {
+                "a `dot` with loaded operands follows one that another feeds: put those that need no other's result first"
             }
         })
     }

@@ -5,7 +5,7 @@
 
 use std::mem;
 
-use super::async_mma::{NotOverlapped, SkewedMma};
+use super::async_mma::{NotOverlapped, Skew, SkewedMma};
 use super::layouts::Layouts;
 use super::mma::{Dot, Dots, Operand, OperandSource};
 use super::outline::{Outline, Overlap, skew_under};
@@ -192,24 +192,28 @@ impl Planner<'_> {
     fn release(&mut self, statement: StatementId) {
         for pipeline in self.schedule.pipelines_where(|pipeline| pipeline.last_use == statement) {
             let loads = &self.schedule.pipelines[pipeline].loads;
-            let threads_read_operands = self.dots.iter().any(|dot| {
-                dot.kind != MmaKind::Wgmma
-                    || dot.left.source == OperandSource::PipelineThroughRegisters
-            });
-            let fence = loads
-                .iter()
-                .any(|load| load.has_tma() && (threads_read_operands || load.read_at.is_some()));
             let reads_stage =
                 |mma: &InFlightMma| loads.iter().any(|load| mma.operands.contains(&load.value));
             let is_being_read = self.in_flight.iter().any(reads_stage);
-            // The wait for a `wgmma` has the lanes meet anyway.
-            if fence || !is_being_read || loads.iter().any(|load| load.read_at.is_some()) {
-                self.steps.push(Step::FinishReads { fence });
-            }
+            self.finish_reads(pipeline, is_being_read);
             match self.in_flight.last_mut().filter(|_| is_being_read) {
                 Some(newest) => newest.releases.push(pipeline),
                 None => self.steps.push(Step::Release { pipeline }),
             }
+        }
+    }
+
+    /// The wait for a `wgmma` has the lanes meet anyway, so there may be nothing to do if one comes before the release.
+    fn finish_reads(&mut self, pipeline: usize, waits_for_wgmma: bool) {
+        let loads = &self.schedule.pipelines[pipeline].loads;
+        let threads_read_operands = self.dots.iter().any(|dot| {
+            dot.kind != MmaKind::Wgmma || dot.left.source == OperandSource::PipelineThroughRegisters
+        });
+        let fence = loads
+            .iter()
+            .any(|load| load.has_tma() && (threads_read_operands || load.read_at.is_some()));
+        if fence || !waits_for_wgmma || loads.iter().any(|load| load.read_at.is_some()) {
+            self.steps.push(Step::FinishReads { fence });
         }
     }
 
@@ -237,7 +241,7 @@ impl Planner<'_> {
                 && self.schedule.pipelined(operand.value).is_some_and(|load| load.read_at.is_none())
         };
         let computed = if dots.len() > 2 {
-            NotOverlapped::TooManyDots
+            NotOverlapped::NoChain
         } else {
             NotOverlapped::OperandNotPipelined
         };
@@ -285,62 +289,90 @@ impl Planner<'_> {
         Loop { held: Some(held), drain, ..Loop::plain(statement, &body.yields, steps) }
     }
 
-    /// The first iteration leaves its second `dot` out. Each later one issues that of the iteration before, right
-    /// after its own first. One more follows the loop.
+    /// The first iteration leaves its trailing `dot`s out. Each later one issues those of the iteration before, right
+    /// after its own leading ones. The last iteration's follow the loop.
     fn skewed_loop(
         &mut self,
         statement: StatementId,
         body: &Block,
-        skew: SkewedMma,
+        skew: &Skew,
     ) -> Result<Loop, NotOverlapped> {
-        let second = &self.dots[skew.second];
-        let accumulator = body.parameters[skew.carried];
-        require(self.can_accumulate_in(second, accumulator), NotOverlapped::AccumulatorLayout)?;
-        require(
-            second.left.source == OperandSource::Registers,
-            NotOverlapped::OperandNotPipelined,
-        )?;
+        let mut yields = body.yields.clone();
+        let mut held = Vec::new();
+        for late in &skew.trailing {
+            let dot = &self.dots[late.statement];
+            let accumulator = body.parameters[late.carried];
+            require(self.can_accumulate_in(dot, accumulator), NotOverlapped::AccumulatorLayout)?;
+            require(
+                dot.left.source == OperandSource::Registers,
+                NotOverlapped::OperandNotPipelined,
+            )?;
+            // What the loop carries still lacks the skewed `dot`.
+            yields[late.carried] = dot.addend;
+            held.extend(
+                (late.holds_stage && !held.contains(&late.pipeline)).then_some(late.pipeline),
+            );
+        }
         let [first_iteration, steps] = [false, true].map(|has_previous| {
-            self.nested(|planner| {
-                for statement in
-                    body.statements.iter().filter(|statement| statement.id != skew.second)
-                {
-                    match has_previous && statement.id == skew.first {
-                        true => planner.issue_pair(skew, accumulator),
-                        false => planner.statement(statement),
-                    }
-                }
-                planner.wait_for_all();
-                planner.steps.push(Step::KeepLeftOperand(skew.second));
-            })
+            self.nested(|planner| planner.skewed_iteration(body, skew, &held, has_previous))
         });
         let drain = self.nested(|planner| {
-            planner.issue_skewed(skew, accumulator, None);
+            skew.trailing.iter().for_each(|late| planner.issue_skewed(late, body, None));
             planner.wait_for_all();
+            planner.steps.extend((!held.is_empty()).then_some(Step::ReleaseHeld));
         });
-        let mut skewed = Loop::plain(statement, &body.yields, steps);
-        // What the loop carries still lacks the skewed `dot`.
-        skewed.yields[skew.carried] = second.addend;
-        Ok(Loop { first_iteration: Some(first_iteration), drain, ..skewed })
+        Ok(Loop {
+            held: Some(held).filter(|held| !held.is_empty()),
+            first_iteration: Some(first_iteration),
+            drain,
+            ..Loop::plain(statement, &yields, steps)
+        })
     }
 
-    /// Issues this iteration's first `dot`, and the second of the iteration before.
-    fn issue_pair(&mut self, skew: SkewedMma, accumulator: Value) {
+    fn skewed_iteration(&mut self, body: &Block, skew: &Skew, held: &[usize], has_previous: bool) {
+        for statement in &body.statements {
+            match skew.trailing.iter().find(|late| late.statement == statement.id) {
+                Some(late) if late.holds_stage => self.acquire(statement.id),
+                Some(_) => {}
+                None if has_previous && skew.leading.last() == Some(&statement.id) => {
+                    self.issue_with_trailing(statement, skew, body)
+                }
+                None => self.statement(statement),
+            }
+        }
+        held.iter().for_each(|&pipeline| self.finish_reads(pipeline, has_previous));
+        self.wait_for_all();
+        if !held.is_empty() {
+            self.steps.push(Step::ReleasePrevious { pipelines: held.to_vec() });
+        }
+        self.steps.extend(skew.trailing.iter().map(|late| Step::KeepLeftOperand(late.statement)));
+    }
+
+    /// Issues this iteration's last leading `dot`, and the trailing ones of the iteration before.
+    fn issue_with_trailing(&mut self, leading: &Statement, skew: &Skew, body: &Block) {
         let ping_pongs = self.outline.overlap == Overlap::PingPong;
-        self.acquire(skew.first);
-        self.steps.push(Step::PrepareOperands(skew.first));
+        self.wait_for_operands(leading);
+        self.acquire(leading.id);
+        self.steps.push(Step::PrepareOperands(leading.id));
         self.steps.extend(ping_pongs.then_some(Step::PingPongWait));
-        self.issue(&self.dots[skew.first]);
-        self.release(skew.first);
-        self.issue_skewed(skew, accumulator, Some(skew.pipeline));
+        self.issue(&self.dots[leading.id]);
+        self.release(leading.id);
+        skew.trailing.iter().for_each(|late| self.issue_skewed(late, body, Some(late.pipeline)));
         self.steps.extend(ping_pongs.then_some(Step::PingPongArrive));
     }
 
-    fn issue_skewed(&mut self, skew: SkewedMma, accumulator: Value, pinned_by: Option<usize>) {
-        self.acquire(skew.second);
-        self.steps.push(Step::SkewedMma { statement: skew.second, accumulator });
-        self.note_in_flight(&self.dots[skew.second], accumulator, pinned_by);
-        self.release(skew.second);
+    fn issue_skewed(&mut self, late: &SkewedMma, body: &Block, pinned_by: Option<usize>) {
+        let SkewedMma { statement, carried, pipeline, holds_stage } = *late;
+        let accumulator = body.parameters[carried];
+        if !holds_stage {
+            self.acquire(statement);
+        }
+        let held = holds_stage.then_some(pipeline);
+        self.steps.push(Step::SkewedMma { statement, accumulator, held });
+        self.note_in_flight(&self.dots[statement], accumulator, pinned_by);
+        if !holds_stage {
+            self.release(statement);
+        }
     }
 }
 

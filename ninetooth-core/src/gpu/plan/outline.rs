@@ -1,6 +1,6 @@
 //! What the launch settings make of a schedule. It is cheap, so ranking makes one for each of thousands of configs.
 
-use super::async_mma::{Chain, NotOverlapped, SkewedMma};
+use super::async_mma::{Chain, NotOverlapped, Skew, SkewedMma};
 use super::mma::Dots;
 use super::pipelines::Pipeline;
 use super::registers::{self, RegisterSplit};
@@ -23,6 +23,7 @@ pub struct Outline {
     /// The blocks of a cluster: 1, unless they have loads to share, or share a program.
     pub cluster: usize,
     pub overlap: Overlap,
+    pub skewed: Vec<SkewedMma>,
     pub register_split: Option<RegisterSplit>,
     pub memory: PipelineMemory,
 }
@@ -31,7 +32,7 @@ pub struct Outline {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Overlap {
     None,
-    /// The second `dot` runs one iteration late.
+    /// The trailing `dot`s run one iteration late.
     Skewed,
     /// Warpgroups also issue their MMAs in rotation, so that one multiplies while the others compute.
     PingPong,
@@ -46,7 +47,8 @@ impl Outline {
     ) -> Outline {
         let is_specialised = schedule.is_warp_specialised();
         let needs_one_warp = schedule.pipelines.iter().all(Pipeline::needs_one_warp);
-        let skews = schedule.chains.iter().any(|chain| skew_under(chain, dots, settings).is_ok());
+        let skews = schedule.chains.iter().filter_map(|it| skew_under(it, dots, settings).ok());
+        let skewed: Vec<_> = skews.flat_map(|skew| skew.trailing.iter().copied()).collect();
         let splits_registers = is_specialised && schedule.arch.has(Feature::SetMaxNReg);
         Outline {
             settings,
@@ -60,11 +62,12 @@ impl Outline {
                 Some(_) => settings.cluster,
                 None => schedule.program.cluster(),
             },
-            overlap: match skews {
+            overlap: match !skewed.is_empty() {
                 false => Overlap::None,
                 true if settings.overlap > 2 && settings.warps > WARPGROUP => Overlap::PingPong,
                 true => Overlap::Skewed,
             },
+            skewed,
             register_split: RegisterSplit::new(settings.warps, needs_one_warp)
                 .filter(|_| splits_registers),
             memory: PipelineMemory::new(schedule, dots, settings.stages, shared_limit),
@@ -88,13 +91,14 @@ impl Outline {
 }
 
 /// The skew of a chain, if the config allows it too.
-pub(super) fn skew_under(
-    chain: &Chain,
+pub(super) fn skew_under<'a>(
+    chain: &'a Chain,
     dots: &Dots,
     settings: LaunchSettings,
-) -> Result<SkewedMma, NotOverlapped> {
-    let skew = chain.skew?;
-    require(dots.is_wgmma(skew.first) && dots.is_wgmma(skew.second), NotOverlapped::NotWgmma)?;
+) -> Result<&'a Skew, NotOverlapped> {
+    let skew = chain.skew.as_ref().map_err(|&reason| reason)?;
+    let mut all = skew.leading.iter().chain(skew.trailing.iter().map(|dot| &dot.statement));
+    require(all.all(|&dot| dots.is_wgmma(dot)), NotOverlapped::NotWgmma)?;
     require(settings.overlap > 1, NotOverlapped::Setting)?;
     // The producers must be able to get past the stage that is still to be read.
     require(settings.stages > 1, NotOverlapped::OneStage)?;

@@ -386,7 +386,7 @@ fn attach_side_loads(groups: &mut Vec<Group>, block: &Block) {
     let statements = &block.statements;
     // The stage of a `dot` that may be skewed holds nothing else.
     let is_open = |group: &Group| {
-        block.chain().is_none_or(|[_, second]| statements[group.first].id != second.id)
+        block.chain().is_none_or(|[_, trailing]| !trailing.contains(&&statements[group.first]))
     };
     for mut side in groups.extract_if(.., |group| group.has_only_side_loads()).collect::<Vec<_>>() {
         let distance = |group: &&mut Group| {

@@ -1,5 +1,6 @@
 //! The one model of registers: how many a thread may have, and about how many a program needs.
 
+use super::async_mma::SkewedMma;
 use super::mma::{Dot, Dots, OperandSource};
 use super::schedule::Schedule;
 use crate::ir::{Block, Function, Op, Statement};
@@ -89,6 +90,13 @@ pub fn needed_with_dots(schedule: &Schedule, dots: &Dots, warps: usize) -> f64 {
         ..=2 => 32.0 + sums + largest(results, 2) + largest(operands, 2),
         _ => 24.0 + sums + largest(results, 2) + largest(operands, 1),
     }
+}
+
+/// What a skew adds to that. Among more than two `dot`s, the operands that it keeps are live beside all others.
+pub fn kept_by_skew(schedule: &Schedule, dots: &Dots, skewed: &[SkewedMma]) -> f64 {
+    let kept =
+        skewed.iter().map(|late| needed_for(&schedule.program.function, &dots[late.statement])[1]);
+    if dots.iter().count() > 2 { kept.sum() } else { 0.0 }
 }
 
 /// Whether a `dot`'s result only goes, element by element, into what its loop carries, and before any other `dot`.

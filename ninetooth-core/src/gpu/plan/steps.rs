@@ -66,11 +66,11 @@ pub enum Step {
     Release {
         pipeline: usize,
     },
-    /// In a lagging loop: they release the stages of the iteration before, if there was one, and hold this one's.
+    /// In a loop that holds stages: they release the stages of the iteration before, if there was one, and hold this one's.
     ReleasePrevious {
         pipelines: Vec<usize>,
     },
-    /// After a lagging loop: they release the stages that they hold.
+    /// After such a loop: they release the stages that they hold.
     ReleaseHeld,
 
     /// Computes a `dot`, or for `wgmma` issues it as one group. That may accumulate in the registers of a dead value.
@@ -90,10 +90,12 @@ pub enum Step {
     PrepareOperands(StatementId),
     /// Keeps the left operand of a skewed `dot` for the next iteration.
     KeepLeftOperand(StatementId),
-    /// Issues a skewed `dot`, with the left operand that was kept, on the registers of a carried value.
+    /// Issues a skewed `dot`, with the left operand that was kept, on the registers of a carried value. With `held`, its
+    /// right operand is in the stage of that pipeline which the iteration before has left held.
     SkewedMma {
         statement: StatementId,
         accumulator: Value,
+        held: Option<usize>,
     },
     /// Waits until the warpgroup before has issued its MMAs.
     PingPongWait,
@@ -131,7 +133,7 @@ pub struct Loop {
     pub statement: StatementId,
     /// What an iteration hands to the next.
     pub yields: Vec<Value>,
-    /// If the loop lags, the pipelines whose stages it holds into the next iteration.
+    /// If the loop lags or is skewed, the pipelines whose stages it holds into the next iteration.
     pub held: Option<Vec<usize>>,
     /// The first iteration, if it differs from the others.
     pub first_iteration: Option<Vec<Step>>,

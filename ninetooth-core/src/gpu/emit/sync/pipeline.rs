@@ -201,12 +201,19 @@ impl<'a> PipelineState<'a> {
     }
 }
 
-/// The stages that a lagging loop holds from its previous iteration, whose MMAs may still read them.
+/// The stages that a loop holds from its previous iteration, whose MMAs may still read them.
 pub struct HeldStages {
-    /// The number of each pipeline, and the "full" mbarrier of the stage.
-    stages: Vec<(usize, Register)>,
+    stages: Vec<HeldStage>,
     /// Whether there has been an iteration.
     started: Register,
+}
+
+/// The addresses of one's "full" mbarrier and of its first tile.
+#[derive(Clone, Copy)]
+struct HeldStage {
+    pipeline: usize,
+    full: Register,
+    tiles: Register,
 }
 
 impl HeldStages {
@@ -214,10 +221,23 @@ impl HeldStages {
         HeldStages {
             stages: pipelines
                 .iter()
-                .map(|&pipeline| (pipeline, emitter.variable(Class::B32, ZERO)))
+                .map(|&pipeline| {
+                    let [full, tiles] = [(); 2].map(|()| emitter.variable(Class::B32, ZERO));
+                    HeldStage { pipeline, full, tiles }
+                })
                 .collect(),
             started: emitter.variable(Class::Predicate, ZERO),
         }
+    }
+
+    /// The address of the first tile in the stage that is held of a pipeline.
+    pub fn tiles(&self, emitter: &mut Emitter, pipeline: usize) -> Option<Operand> {
+        // A copy, since the emitter takes what it has computed from a register to stay valid.
+        self.of(pipeline).map(|held| emitter.variable(Class::B32, held.tiles.into()).into())
+    }
+
+    fn of(&self, pipeline: usize) -> Option<HeldStage> {
+        self.stages.iter().copied().find(|held| held.pipeline == pipeline)
     }
 
     /// Releases the held stages of some pipelines, and holds their current ones instead.
@@ -227,19 +247,17 @@ impl HeldStages {
         states: &[PipelineState<'_>],
         pipelines: &[usize],
     ) {
-        let held = pipelines
-            .iter()
-            .flat_map(|pipeline| self.stages.iter().find(|(held, _)| held == pipeline));
-        for &(pipeline, full) in held {
+        for HeldStage { pipeline, full, tiles } in pipelines.iter().filter_map(|&it| self.of(it)) {
             let previous = tile.emitter.variable(Class::B32, full.into());
             states[pipeline].release_stage(tile, self.started.into(), previous.into());
             tile.emitter.assign(full, states[pipeline].full());
+            tile.emitter.assign(tiles, states[pipeline].tiles());
         }
         tile.emitter.assign(self.started, TRUE);
     }
 
     pub fn release(&self, tile: &mut TileEmitter<'_>, states: &[PipelineState<'_>]) {
-        for &(pipeline, full) in &self.stages {
+        for &HeldStage { pipeline, full, .. } in &self.stages {
             states[pipeline].release_stage(tile, TRUE, full.into());
         }
     }
