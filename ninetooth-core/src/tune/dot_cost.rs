@@ -232,8 +232,8 @@ impl<'a> Model<'a> {
         let mut cycles = 0.0;
         for (pipeline, fills) in self.schedule.pipelines.iter().zip(&self.counts.fills) {
             for load in pipeline.fetched() {
-                let bytes =
-                    (load.layout.panels * load.layout.rows() * load.layout.row_bytes) as f64;
+                let ty = self.schedule.program.function.ty(load.value);
+                let bytes = (ty.elements() * ty.dtype.size()) as f64;
                 let short_rows =
                     (128.0 / load.layout.row_bytes as f64).powf(self.constants.short_row_exponent);
                 cycles += fills

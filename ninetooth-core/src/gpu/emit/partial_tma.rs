@@ -69,7 +69,7 @@ pub fn load<'a>(
 
 /// An index map at the first column of a panel.
 fn at_panel(expr: &Expr, layout: &SwizzledLayout, panel: usize) -> Expr {
-    expr.with(Var::Element(layout.inner), &((panel * layout.columns) as i64).into())
+    expr.with(Var::Element(layout.inner), &((panel * layout.columns()) as i64).into())
 }
 
 fn load_windows(
@@ -158,7 +158,7 @@ fn load_pages(
         let in_first_panel = emitter.indexed(to.base, first_row, layout.row_bytes);
         for panel in 0..layout.panels {
             let address = emitter.offset(in_first_panel, panel * layout.panel_bytes);
-            let column = emitter.offset(start[0], panel * layout.columns);
+            let column = emitter.offset(start[0], panel * layout.columns());
             emitter.transfer(
                 issuer,
                 transfer,

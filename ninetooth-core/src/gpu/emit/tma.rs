@@ -54,7 +54,7 @@ pub fn described_map(
         sizes,
         strides,
         dtype,
-        columns: layout.columns,
+        columns: layout.columns(),
         rows,
         l2_promotion,
         bounding_box: None,
@@ -226,7 +226,7 @@ impl<'a> TmaLoad<'a> {
             emitter.compute(Opcode::Min, WORD, &[rows, Immediate(self.layout.rows() as u64)]);
         let mut present = vec![emitter.select(Class::B32, exists, rows, ZERO)];
         for panel in 1..self.layout.panels {
-            let first_column = Immediate((panel * self.layout.columns) as u64);
+            let first_column = Immediate((panel * self.layout.columns()) as u64);
             let has_columns = emitter.compare(Comparison::Less, WORD, first_column, columns);
             present.push(emitter.select(Class::B32, has_columns, present[0], ZERO));
         }
@@ -256,7 +256,7 @@ impl<'a> TmaLoad<'a> {
                 let (is_wanted, map) = choose(emitter, panel, first_row);
                 let guard = emitter.and(issuer, is_wanted);
                 let address = emitter.offset(in_first_panel, panel * self.layout.panel_bytes);
-                let column = emitter.offset(start[0], panel * self.layout.columns);
+                let column = emitter.offset(start[0], panel * self.layout.columns());
                 let sources = [&[address, map, to.mbarrier, column, row][..], &start[2..]].concat();
                 emitter.transfer(guard, Transfer::TmaLoad { multicast, to_block }, &sources);
             }

@@ -335,8 +335,6 @@ impl Finder<'_> {
         let layout = SwizzledLayout::new(Points::new(ty.extents()), inner, size);
         let tma =
             TmaAccess::of(self.program, access, (&layout, layout.rows()), self.arch, self.width);
-        // What TMA loads past the tile's end is within the tensor's bounds, and nothing reads it.
-        let layout = layout.widened().filter(|_| is_operand && tma.is_ok()).unwrap_or(layout);
         let partial_tma = match tma {
             Ok(_) | Err(NoTma::Target) => None,
             _ if !is_operand => None,

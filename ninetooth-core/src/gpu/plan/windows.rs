@@ -73,7 +73,7 @@ impl Windows {
             conditions: Vec::new(),
             is_ragged: false,
         };
-        keep_to_one_tap(&mut tma, column, layout.columns as i64)?;
+        keep_to_one_tap(&mut tma, column, layout.columns() as i64)?;
 
         let (pixel, across) = remainder_in(&tma.dimensions[1].start, row)?;
         pixel.linear_in(row).filter(|(slope, rest)| slope.is(1) && !names_element(rest))?;
@@ -84,7 +84,7 @@ impl Windows {
                 continue;
             }
             match guard.linear_in(column).filter(|(slope, _)| slope.is(-1)) {
-                Some((_, rest)) => tma.conditions.push(-(rest + 1).modulo(layout.columns as i64)),
+                Some((_, rest)) => tma.conditions.push(-(rest + 1).modulo(layout.columns() as i64)),
                 None => pixels.replace(guard + &pixel + 1).is_none().then_some(())?,
             }
             tma.conditions.push(guard.clone());
