@@ -33,6 +33,9 @@ const DENSE_ATOMICS: f64 = 3e4;
 /// does alone.
 const ISSUE: f64 = 5000.0;
 const ISSUE_ALONE: f64 = 600.0;
+/// Instructions for each further line of a reduction that a thread has a part of: its guard, its address, and the work on
+/// its result, which every lane repeats.
+const FURTHER_LINE: f64 = 30.0;
 /// Code of more instructions than this outgrows its cache, and takes seconds to compile.
 const LONG_CODE: f64 = 6000.0;
 /// A tensor smaller than this is read from the cache the second time.
@@ -55,6 +58,8 @@ pub struct Model {
     /// Microseconds that the additions of all programs to small tables take.
     contention: f64,
     reductions: Vec<Reduction>,
+    /// The axis along which the first vectors lie, and so the lanes of a warp.
+    contiguous_axis: Option<usize>,
     pressure: Pressure,
     /// Contiguous pieces that one program moves.
     pieces: f64,
@@ -79,6 +84,14 @@ struct Reduction {
     runs: f64,
     lines: f64,
     length: f64,
+    is_contiguous: bool,
+}
+
+impl Reduction {
+    /// How many of a block's threads can share a line. Warps divide contiguous lines among them first.
+    fn threads_per_line(&self, threads: f64) -> f64 {
+        if self.is_contiguous { (threads / self.lines).max(WARP as f64) } else { threads }
+    }
 }
 
 impl Model {
@@ -150,15 +163,25 @@ impl Model {
         let elements = tile.elements() as f64;
         let size = tile.dtype.size() as f64;
         self.largest_tile = self.largest_tile.max(elements);
-        if let Some(length) = along.map(|(axis, _)| tile.extents()[axis] as f64) {
-            self.reductions.push(Reduction { runs, lines: elements / length, length });
+        if let Some((axis, _)) = along {
+            let length = tile.extents()[axis] as f64;
+            let is_contiguous =
+                matches!(op, Op::Reduce { .. }) && self.contiguous_axis == Some(axis);
+            self.reductions.push(Reduction {
+                runs,
+                lines: elements / length,
+                length,
+                is_contiguous,
+            });
         }
         let width = op.access().map(|access| {
             let piece = contiguous_elements(program, arguments, access, tile);
             let waste = (32.0 / (piece * size)).max(1.0) * (1.0 + 8.0 / (piece * size).max(32.0));
             moved = runs * elements * size * if piece < elements { waste } else { 1.0 };
             self.pieces += runs * elements / piece;
-            program.contiguity(access, tile).map_or(1.0, |contiguity| contiguity.width as f64)
+            let contiguity = program.contiguity(access, tile);
+            self.contiguous_axis = self.contiguous_axis.or(contiguity.map(|it| it.axis));
+            contiguity.map_or(1.0, |contiguity| contiguity.width as f64)
         });
         let steps = match op {
             Op::Constant(_) | Op::Scalar(_) | Op::Remap(..) => return moved,
@@ -213,7 +236,9 @@ impl Model {
             .clamp(1.0, 32.0)
             .floor();
         let reductions: f64 = self.reductions.iter().map(|reduction| reduction.runs).sum();
-        let barriers = if warps > 1 { reductions * BARRIER } else { 0.0 };
+        let across_warps =
+            self.reductions.iter().filter(|it| it.threads_per_line(threads) > WARP as f64);
+        let barriers: f64 = across_warps.map(|reduction| reduction.runs * BARRIER).sum();
         let fetch = if steps_ahead > 0 && self.may_prefetch { CACHED_FETCH } else { FETCH };
         let waits = self.fetches * fetch + self.exchanges * EXCHANGE + barriers;
         let lifetime = waits + instructions / ISSUE_ALONE;
@@ -248,9 +273,13 @@ impl Model {
                 * work.width.map_or(1.5 * elements, |width| 8.0 * elements / width.min(elements))
         };
         let width = self.work.iter().filter_map(|work| work.width).fold(1.0, f64::max);
-        let shuffles = |&Reduction { runs, lines, length }: &Reduction| {
-            let across = (length / width.min(share(lines * length, threads))).clamp(1.0, threads);
-            runs * (8.0 + 4.0 * across.log2() * share(lines * across, threads))
+        let shuffles = |reduction: &Reduction| {
+            let Reduction { runs, lines, length, .. } = *reduction;
+            let across = (length / width.min(share(lines * length, threads)))
+                .clamp(1.0, reduction.threads_per_line(threads));
+            let held = share(lines * across, threads);
+            let further_lines = if reduction.is_contiguous { held - 1.0 } else { 0.0 };
+            runs * (8.0 + 4.0 * across.log2() * held + FURTHER_LINE * further_lines)
         };
         20.0 + self.reductions.iter().map(shuffles).sum::<f64>()
             + self.work.iter().map(of_statement).sum::<f64>()

@@ -81,14 +81,21 @@ fn prefetch(
             }
             // A prefetch reads nothing that a later store must wait for.
             let hazards = std::mem::take(&mut tile.hazards);
-            let (mut vectors, _) = tile.vectors(load, &access, tile.layouts.access(load), true);
+            let layout = tile.layouts.access(load);
+            let (mut vectors, _) = tile.vectors(load, &access, layout, true);
             tile.hazards = hazards;
+            // Of narrow vectors, one thread asks for each sector.
+            let size = tile.program.tensors[access.tensor].dtype.size();
+            let sharing =
+                if layout.is_narrow(size) { layout.thread_bits_in_sector(size) } else { 0 };
+            let asks = tile.is_first_replica(sharing);
             // A broadcast has one address for several vectors.
             let mut seen = FxHashSet::default();
             vectors.retain(|vector| seen.insert((vector.address, vector.memory)));
             for Vector { whole, address, memory, .. } in vectors {
+                let guard = tile.emitter.and(whole, asks);
                 tile.emitter.emit(
-                    whole,
+                    guard,
                     Opcode::Prefetch(memory.offset),
                     Type::Bits(64),
                     &[],

@@ -24,6 +24,8 @@ const MAX_UNPACKED_BITS: usize = 5;
 /// Bytes that memory moves at once. A warp that touches fewer in one piece wants another layout.
 pub const SECTOR_BYTES: usize = 32;
 
+const WIDEST_VECTOR_BYTES: usize = 16;
+
 /// The layouts of what one group of warps runs.
 pub struct Layouts {
     pub program: Rc<Program>,
@@ -41,6 +43,21 @@ pub struct Layouts {
 pub struct AccessLayout {
     pub layout: Rc<Layout>,
     pub contiguity: Contiguity,
+}
+
+impl AccessLayout {
+    /// Whether its vectors of elements of `size` bytes are narrower than the widest.
+    pub fn is_narrow(&self, size: usize) -> bool {
+        self.contiguity.width * size < WIDEST_VECTOR_BYTES
+    }
+
+    /// The bits of a thread's number that choose among neighbours within a sector's length.
+    pub fn thread_bits_in_sector(&self, size: usize) -> u64 {
+        let along = bits(self.layout.tile.axis(self.contiguity.axis));
+        let near: u64 = along.take((SECTOR_BYTES / size).ilog2() as usize).sum();
+        let columns = self.layout.spread.threads.columns().iter().enumerate();
+        columns.filter(|&(_, column)| column & near != 0).map(|(bit, _)| 1 << bit).sum()
+    }
 }
 
 /// Lists, by the root of a group.
@@ -375,8 +392,9 @@ impl Layouts {
         let axis = (0..extents.len()).max_by_key(weight).unwrap_or(0);
         let along = || votes.iter().filter(|vote| vote.contiguity.axis == axis);
         // Under a wider run, an access that cannot be as wide would leave gaps between the lanes.
-        let narrow =
-            along().filter(|vote| vote.contiguity.width * vote.size < 16 && !vote.is_scalar);
+        let narrow = along().filter(|vote| {
+            vote.contiguity.width * vote.size < WIDEST_VECTOR_BYTES && !vote.is_scalar
+        });
         let width = |vote: &&Vote| vote.contiguity.width;
         let width = narrow.map(width).min().or(along().map(width).max()).unwrap_or(4);
         Preference { axis, width, reduces: false }

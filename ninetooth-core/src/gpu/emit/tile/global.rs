@@ -13,6 +13,10 @@ use crate::ir::{Access, Contiguity, Home, Statement};
 use crate::layout::{LinearMap, bits};
 use crate::symbolic::Expr;
 
+/// So many narrow stores under one guard are skipped by one branch. Given a guard on each, ptxas may branch around
+/// each, which spaces them out.
+const SKIPPED_TOGETHER: usize = 4;
+
 /// Elements that move in one instruction.
 pub struct Vector {
     /// Their places in the fragment.
@@ -104,8 +108,27 @@ impl<'a> TileEmitter<'a> {
         let elements_of = |vector: &Vector| {
             vector.registers.iter().map(|&register| registers[register]).collect::<Vec<_>>()
         };
-        for vector in &vectors {
-            self.write(vector.whole, dtype, &elements_of(vector), vector.address, vector.memory);
+        let write_all = |tile_emitter: &mut Self, guard: Operand, run: &[Vector]| {
+            for vector in run {
+                tile_emitter.write(
+                    guard,
+                    dtype,
+                    &elements_of(vector),
+                    vector.address,
+                    vector.memory,
+                );
+            }
+        };
+        for run in vectors.chunk_by(|a, b| a.whole == b.whole) {
+            let guard = run[0].whole;
+            if guard == TRUE || run.len() < SKIPPED_TOGETHER || !layout.is_narrow(dtype.size()) {
+                write_all(self, guard, run);
+            } else {
+                let skip = self.emitter.label();
+                self.emitter.branch_unless(guard, skip);
+                self.region(|tile_emitter| write_all(tile_emitter, TRUE, run));
+                self.emitter.mark(Opcode::Label(skip));
+            }
         }
         self.at_edges(&vectors, |tile_emitter, index| {
             let vector = &vectors[index];
