@@ -250,7 +250,6 @@ impl Model {
             waves * bytes_of_each / PULL,
             waves * warps as f64 * instructions / ISSUE,
             (waves / resident).ceil() * lifetime,
-            self.programs * DISPATCH,
             self.contention,
         ];
         // A large block idles as a whole at its barriers and its end, with few others to fill in.
@@ -261,8 +260,9 @@ impl Model {
             self.work.iter().map(|work| work.code * share(work.elements, threads)).sum();
         let prefetching = 1.0 + PREFETCHING * steps_ahead as f64;
         let slowdown = idling * spills * prefetching * (code / LONG_CODE).max(1.0).powi(2);
-        // Limits that are close to each other overlap badly.
-        slowdown * limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
+        let running = soft_max(&limits, 3);
+        // Blocks are started beside the work of others, which that hardly slows.
+        slowdown * soft_max(&[running, self.programs * DISPATCH], 8)
     }
 
     /// Those that one of so many threads runs.
@@ -284,6 +284,11 @@ impl Model {
         20.0 + self.reductions.iter().map(shuffles).sum::<f64>()
             + self.work.iter().map(of_statement).sum::<f64>()
     }
+}
+
+/// Limits that are close to each other overlap badly, and the less so the higher the `power`.
+pub(super) fn soft_max(limits: &[f64], power: i32) -> f64 {
+    limits.iter().map(|limit| limit.powi(power)).sum::<f64>().powf(1.0 / f64::from(power))
 }
 
 /// The elements of a tile that one thread holds.

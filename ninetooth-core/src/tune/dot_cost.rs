@@ -8,6 +8,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
+use super::cost::soft_max;
 use super::runs::Runs;
 use super::{Constants, Machine, Sample};
 use crate::Result;
@@ -321,9 +322,4 @@ impl<'a> Model<'a> {
             WARP as f64 * warps * rows * columns * k_bytes / rate * (1.0 + unrolled / 2e4);
         soft_max(&[multiplying, warps * read * k_bytes / self.constants.shared_read_rate], 16)
     }
-}
-
-/// Limits that are close to each other overlap badly, and the less so the higher the `power`.
-fn soft_max(limits: &[f64], power: i32) -> f64 {
-    limits.iter().map(|limit| limit.powi(power)).sum::<f64>().powf(1.0 / f64::from(power))
 }

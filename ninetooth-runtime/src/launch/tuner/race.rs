@@ -34,7 +34,7 @@ const LONGEST_TIMING_MICROS: f64 = 4000.0;
 const LONG_TIMING_MICROS: f64 = 2000.0;
 const HOPELESS: f64 = 2.0;
 
-/// A candidate loses by far if its first timing is over this many times the best, plus this many microseconds.
+/// A candidate loses by far if its time in the first round is over this many times the best, plus this many microseconds.
 const UPSET: f64 = 1.1;
 const UPSET_MICROS: f64 = 1.5;
 
@@ -98,6 +98,21 @@ impl Candidate<'_> {
     }
 }
 
+impl Round {
+    /// Leaves the candidates that go on. The fastest must be first.
+    fn eliminate(&self, candidates: &mut Vec<Candidate<'_>>) {
+        let best = candidates.first().map_or(0.0, Candidate::median);
+        candidates.retain(|candidate| candidate.median() <= best * self.slack);
+        candidates.truncate(self.survivors);
+    }
+}
+
+/// The fastest candidate must be first. A config that has already been dropped has lost.
+fn has_lost_by_far(candidates: &[Candidate<'_>], config: Option<&ConfigValues>) -> bool {
+    let own = candidates.iter().find(|candidate| Some(candidate.config) == config);
+    own.is_none_or(|own| own.median() > UPSET * candidates[0].median() + UPSET_MICROS)
+}
+
 impl Tuner<'_, '_> {
     /// `None` if there is no room to race in, or no config can run. Candidates never write the caller's
     /// tensors.
@@ -147,19 +162,21 @@ impl Race<'_, '_> {
             candidates.extend(unless_too_large(self.candidate(entrant, launches, workspace))?);
         }
         let disagreement = self.warm_up(&mut candidates)?;
-        let mut upset = false;
+        let favourite = candidates.first().map(|first| first.config);
+        let is_on_gpu = self.tuner.is_on_real_gpu();
         // The CPU's first runs meet page faults.
-        if self.tuner.is_on_real_gpu() {
+        if is_on_gpu {
             let best = candidates.iter().map(|it| it.first_micros).fold(f64::INFINITY, f64::min);
-            upset =
-                candidates.first().is_some_and(|it| it.first_micros > UPSET * best + UPSET_MICROS);
             candidates.retain(|candidate| {
                 candidate.first_micros <= HOPELESS * best
                     || candidate.first_micros / candidate.scale < LONG_TIMING_MICROS
             });
         }
-        for round in &ROUNDS {
-            self.run_round(round, &mut candidates)?;
+        let mut upset = false;
+        for (place, round) in ROUNDS.iter().enumerate() {
+            self.time_round(round, &mut candidates)?;
+            upset |= place == 0 && is_on_gpu && has_lost_by_far(&candidates, favourite);
+            round.eliminate(&mut candidates);
         }
         Ok(candidates.first().map(|winner| Outcome {
             winner: winner.config.clone(),
@@ -310,8 +327,8 @@ impl Race<'_, '_> {
         Ok(disagreement)
     }
 
-    /// Leaves the candidates that go on, the fastest first.
-    fn run_round(&self, round: &Round, candidates: &mut Vec<Candidate<'_>>) -> Result<()> {
+    /// Puts the fastest candidate first.
+    fn time_round(&self, round: &Round, candidates: &mut [Candidate<'_>]) -> Result<()> {
         let trace = self.tuner.trace;
         for _ in 0..round.timings {
             for candidate in candidates.iter_mut() {
@@ -325,9 +342,6 @@ impl Race<'_, '_> {
             let micros = candidate.median();
             tracing::trace!(kernel = trace.name, %config, micros, timings = round.timings, "timed");
         }
-        let best = candidates.first().map_or(0.0, Candidate::median);
-        candidates.retain(|candidate| candidate.median() <= best * round.slack);
-        candidates.truncate(round.survivors);
         self.progress.advance();
         Ok(())
     }
