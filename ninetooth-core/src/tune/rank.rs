@@ -22,6 +22,12 @@ const HOPELESS: f64 = 3.0;
 /// A split program ranks first only if it is expected to be this many times faster: the model is not fitted to it.
 const SPLIT_MARGIN: f64 = 1.25;
 
+/// With that margin, one is near the lead at up to this many times the best.
+const NEAR_SPLIT: f64 = 1.4;
+
+/// The model cannot tell configs apart that it expects to take up to this many times the best.
+const TIE: f64 = 1.06;
+
 /// The model does not see that the `dot`s of an unrolled loop overlap its other work.
 const UNROLL_SPEEDUP: f64 = 1.1;
 
@@ -137,6 +143,14 @@ impl Space<'_> {
             let programs = compile::programs(self.trace, &self.binding.facts, &best.config);
             best.cost > programs.iter().map(micros).sum()
         }
+    }
+
+    /// Whether a config's bytes take over twice as long as its `dot`s, at the peak rates.
+    pub fn is_bound_by_memory(&self, config: &ConfigValues) -> bool {
+        let arguments = self.binding.facts.reduce(&self.binding.values);
+        let programs = compile::programs(self.trace, &self.binding.facts, config);
+        let bounds = programs.iter().map(|program| Bound::of(program, &arguments, &self.machine));
+        bounds.map(|bound| bound.memory_time - 2.0 * bound.compute_time).sum::<f64>() > 0.0
     }
 
     /// The configs that are worth specialising, in order.
@@ -282,7 +296,7 @@ impl Predictor {
 }
 
 /// At most `count` configs to race: the model's best, and a seeded sample of those that it thinks
-/// are not far behind. The favourite of each family stands for all of it, but one that prefetches
+/// are not far behind, unless a few more that tie with its favourite need those places. The favourite of each family stands for all of it, but one that prefetches
 /// only for those that do too.
 pub fn shortlist(ranked: &[Ranked], count: usize) -> Vec<ConfigValues> {
     let mut ranked: Vec<_> = ranked.iter().collect();
@@ -296,22 +310,37 @@ pub fn shortlist(ranked: &[Ranked], count: usize) -> Vec<ConfigValues> {
             ranked.retain(|ranked| !prefetches(ranked) || places.next().is_some());
         }
     }
-    // The model compares configs with and without split-K least well, so if a split one leads, they take turns.
-    let (mut split, mut whole): (VecDeque<_>, VecDeque<_>) =
-        ranked.iter().partition(|ranked| ranked.config.settings.splits > 1);
-    let starts_split = ranked.first().is_some_and(|best| best.config.settings.splits > 1);
-    for (place, config) in ranked.iter_mut().enumerate().filter(|_| starts_split) {
-        let [own, other] =
-            if place % 2 == 0 { [&mut split, &mut whole] } else { [&mut whole, &mut split] };
-        *config = own.pop_front().or_else(|| other.pop_front()).unwrap_or(config);
-    }
-    let best = count - count / 4;
+    mix_in_splits(&mut ranked);
+    let least = count - count / 4;
+    let ties = ranked.iter().take_while(|other| other.cost <= TIE * ranked[0].cost).count();
+    // Among hundreds of ties, a sample finds more than the next few do.
+    let best = if ties <= 2 * count { ties.clamp(least, count) } else { least };
     let mut rest = ranked.split_off(best.min(ranked.len()));
     if rest.len() > count - best {
         rest.retain(|other| other.cost <= 2.0 * ranked[0].cost);
         search::shuffle(&mut rest, 0);
     }
     ranked.into_iter().chain(rest).take(count).map(|ranked| ranked.config.clone()).collect()
+}
+
+/// The model compares configs with and without split-K least well. So if a split one leads, they take turns, and if one
+/// is near the lead, they get every fourth place.
+fn mix_in_splits(ranked: &mut [&Ranked]) {
+    let is_split = |ranked: &Ranked| ranked.config.settings.splits > 1;
+    let (mut split, mut whole): (VecDeque<&Ranked>, VecDeque<_>) =
+        ranked.iter().partition(|ranked| is_split(ranked));
+    let (first, period) = match (ranked.first(), split.front()) {
+        (Some(best), _) if is_split(best) => (0, 2),
+        (Some(best), Some(rival)) if rival.cost <= NEAR_SPLIT * best.cost => (3, 4),
+        _ => return,
+    };
+    for (place, config) in ranked.iter_mut().enumerate() {
+        let [own, other] = match place % period == first {
+            true => [&mut split, &mut whole],
+            false => [&mut whole, &mut split],
+        };
+        *config = own.pop_front().or_else(|| other.pop_front()).unwrap_or(config);
+    }
 }
 
 /// A config, and those of its family that differ from it in at most one setting.
@@ -369,6 +398,35 @@ mod tests {
             neighbours(&Vec::from_iter(near.iter().chain(&far).map(ranked)), &near[0]),
             near
         );
+    }
+
+    fn with_costs(costs: impl Iterator<Item = (f64, usize)>) -> Vec<Ranked> {
+        let ranked = |((cost, splits), block)| {
+            let settings = LaunchSettings { splits, ..LaunchSettings::default() };
+            Ranked {
+                config: ConfigValues { tunables: vec![block], settings },
+                cost,
+                fills_vectors: true,
+            }
+        };
+        costs.zip(0..).map(ranked).collect()
+    }
+
+    #[test]
+    fn a_split_config_near_the_lead_races() {
+        let raced = |cost_of_split: f64| {
+            let whole = (0..30).map(|place| (1.0 + 0.01 * f64::from(place), 1));
+            let all = with_costs(whole.chain([(cost_of_split, 2)]));
+            shortlist(&all, 8).iter().position(|config| config.settings.splits > 1)
+        };
+        assert_eq!([raced(1.35), raced(2.5)], [Some(3), None]);
+    }
+
+    #[test]
+    fn a_few_ties_take_the_places_of_the_sample() {
+        let costs = (0..60).map(|place| (if place < 19 { 1.0 } else { 1.5 }, 1));
+        let raced = shortlist(&with_costs(costs), 20);
+        assert!(raced[..19].iter().map(|config| config.tunables[0]).eq(0..19));
     }
 
     #[test]

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use ninetooth_core::Result;
+use ninetooth_core::config::ConfigValues;
 use ninetooth_core::element::DType;
 
 use super::{Tuner, unless_too_large};
@@ -72,9 +73,11 @@ impl<'call> Tuner<'_, 'call> {
 
     /// Whether a third of the timed launches should find their tensors in L2. GEMMs that are equally bound by memory
     /// can be a fifth apart there, by how often their blocks load each tile.
-    pub(super) fn also_times_in_l2(&self) -> bool {
+    pub(super) fn also_times_in_l2(&self, config: &ConfigValues) -> bool {
         let l2_bytes = self.device.properties().l2_bytes;
-        self.trace.has_dot() && l2_bytes.is_some_and(|most| self.bytes_of_tensors() <= most)
+        self.trace.has_dot()
+            && l2_bytes.is_some_and(|most| self.bytes_of_tensors() <= most)
+            && self.space.is_bound_by_memory(config)
     }
 
     fn bytes_of_tensors(&self) -> usize {

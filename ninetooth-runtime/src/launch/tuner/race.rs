@@ -89,6 +89,8 @@ struct Race<'a, 'call> {
     buffers: TuningBuffers,
     /// The cost model's estimate for its favourite, in microseconds.
     expected_micros: f64,
+    /// Whether every other set is used twice in a row.
+    repeats_sets: bool,
     progress: Progress,
 }
 
@@ -127,7 +129,10 @@ impl Tuner<'_, '_> {
             };
             let steps = 2 * configs.len() + ROUNDS.len();
             let progress = Progress::new(&format!("tuning {}", self.trace.name), steps);
-            Race { tuner: self, queue, buffers, expected_micros, progress }.run(configs)
+            let repeats_sets = buffers.in_place.is_empty()
+                && configs.first().is_some_and(|first| self.also_times_in_l2(first));
+            Race { tuner: self, queue, buffers, expected_micros, repeats_sets, progress }
+                .run(configs)
         })
     }
 
@@ -241,10 +246,11 @@ impl Race<'_, '_> {
         workspace: Workspace,
     ) -> Result<Candidate<'c>> {
         let device = self.tuner.device;
-        let repeats = self.buffers.in_place.is_empty() && self.tuner.also_times_in_l2();
         let sets = self.buffers.sets.iter().cycle().enumerate();
         let sets = sets
-            .flat_map(|(place, words)| repeat_n(words, if repeats { 1 + place % 2 } else { 1 }))
+            .flat_map(|(place, words)| {
+                repeat_n(words, if self.repeats_sets { 1 + place % 2 } else { 1 })
+            })
             .take(launches);
         let mut commands: Vec<_> =
             sets.flat_map(|words| prepared.commands(|index| words[index], workspace)).collect();
