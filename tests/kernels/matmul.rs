@@ -50,6 +50,41 @@ fn a_split_of_the_last_wave_covers_every_tile_once() {
 }
 
 #[test]
+fn split_k_keeps_the_sums_past_the_last_row_if_the_epilogue_reads_them() {
+    #[kernel]
+    fn upside_down(
+        #[shape(m, k)] a: &Tensor<f16>,
+        #[shape(k, n)] b: &Tensor<f16>,
+        #[shape(m, n)] out: &mut Tensor<f32>,
+    ) {
+        apply(ninetooth::arrange::matrix_product(a, b, out), |a, b, out| {
+            let mut sum = zeros::<f32>(out.shape());
+            for i in 0..a.size(0) {
+                sum += dot(a.at(i).load().or(1.0), b.at(i).load());
+            }
+            out.store(sum.flip(0));
+        });
+    }
+    on_each_device(|device| {
+        let [m, n, k] = [10, 32, 256];
+        let (a, b) = (digits::<f16>(device, &[m, k], 1)?, digits(device, &[k, n], 2)?);
+        let mut padded = values(&a)?;
+        padded.resize(16 * k, 1.0);
+        let sums = multiplied(&padded, &values(&b)?, [16, n, k]);
+        for splits in [2, 8] {
+            let tiles =
+                Config::new().with("bm", 16).with("bn", 32).with("bk", 32).with("splits", splits);
+            let mut out = filled::<f32>(device, &[m, n], f64::NAN)?;
+            let mut launch = || UpsideDown::call(&a, &b, &mut out).pin(&tiles).launch();
+            launch()?;
+            assert!(device.is_cpu() || device.report(launch)?[0].applies.len() == 2);
+            assert_same(&out, sums.chunks(n).rev().take(m).flatten().copied());
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn clusters_cover_odd_grids_whose_pairs_do_not_all_share_a_tile() {
     on_each_device(|device| {
         // The wider operand is the one that is multicast.

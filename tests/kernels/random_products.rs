@@ -128,7 +128,7 @@ fn split_k_keeps_initial_values_and_epilogues() {
         );
         Ok(())
     }
-    for_each_case(10, |case| {
+    for_each_case(14, |case| {
         case.pick(&[check::<f16> as fn(&mut Case<'_>) -> _, check::<bf16>, check::<f64>])(case)
     });
 }

@@ -8,14 +8,20 @@
 //! A launch of a little over a whole number of waves gains from that in its last wave alone. The first rows of its grid
 //! then run as they are, and only the rest are split.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+mod slicer;
+
+use rustc_hash::FxHashSet;
 
 use crate::element::Operator;
 use crate::ir::*;
 use crate::symbolic::{Expr, Symbol, Var};
+use slicer::Slicer;
 
 /// About how many elements of the partial sums a program of the second step loads.
 const ELEMENTS_TO_ADD: usize = 4096;
+
+/// Up to this many partial sums of an element are added by one thread, and a program loads as many elements of each.
+const FEW_SPLITS: i64 = 4;
 
 /// The programs of a kernel, with the one that has `dot`s split so many ways. `None` if it cannot be, or need not.
 /// If `wave` is not 1, the rows of the grid that fit whole waves of so many programs are not split.
@@ -31,8 +37,13 @@ pub fn split_k(programs: &[Program], splits: usize, wave: usize) -> Option<Vec<P
         steps.push(Rows { first: 0.into(), count: whole.clone() }.of(&shared));
         shared = Rows { count: (rows - &whole).maximum(0), first: whole }.of(&shared);
     }
-    let split = Split::new(&shared, splits)?;
-    steps.extend([split.partial_sums(), split.rest()?]);
+    let with_rest = |edge| {
+        let split = Split::new(&shared, splits, edge)?;
+        split.rest().map(|rest| (split, rest))
+    };
+    let edge = RowEdge::of(&shared);
+    let (split, rest) = edge.and_then(|edge| with_rest(Some(edge))).or_else(|| with_rest(None))?;
+    steps.extend([split.partial_sums(), rest]);
     let mut all = [&programs[..place], &steps, &programs[place + 1..]].concat();
     all.iter_mut().for_each(|program| program.tensors.clone_from(&split.tensors));
     Some(all)
@@ -63,6 +74,40 @@ fn main_loop(function: &Function) -> Option<usize> {
     is_simple.then_some(place)
 }
 
+/// The last row that a program stores, past which it needs no partial sums.
+struct RowEdge {
+    /// The axis of the grid that goes down the rows.
+    axis: usize,
+    rows: Expr,
+}
+
+impl RowEdge {
+    fn of(program: &Program) -> Option<RowEdge> {
+        let function = &program.function;
+        let statements = function.body.statements.iter();
+        let stores = Vec::from_iter(statements.filter_map(|statement| match &statement.op {
+            Op::Store(access, value) => Some((access, function.ty(*value))),
+            _ => None,
+        }));
+        let (first, tile) = stores.first()?;
+        let height = tile.shape.first()?.as_constant()?;
+        let along = |guard: &Expr, axis: usize| {
+            let (down, rest) = guard.linear_in(Var::Element(0))?;
+            let (step, last) = rest.linear_in(Var::Program(axis))?;
+            let rows = last + 1;
+            let is_edge = down.is(-1)
+                && step.is(-height)
+                && rows.is_host()
+                && rows.is_non_negative()
+                && program.grid[axis] == rows.ceil_div(height)
+                && stores.iter().all(|(access, _)| access.guards.contains(guard));
+            is_edge.then_some(RowEdge { axis, rows })
+        };
+        let mut axes = 0..program.grid.len();
+        axes.find_map(|axis| first.guards.iter().find_map(|guard| along(guard, axis)))
+    }
+}
+
 struct Split<'a> {
     program: &'a Program,
     splits: i64,
@@ -70,12 +115,13 @@ struct Split<'a> {
     place: usize,
     /// That of each sum, and of each store.
     shape: [Expr; 2],
+    edge: Option<RowEdge>,
     /// The program's own, and then the partial sums of each carried value.
     tensors: Vec<Storage>,
 }
 
 impl<'a> Split<'a> {
-    fn new(program: &'a Program, splits: usize) -> Option<Self> {
+    fn new(program: &'a Program, splits: usize, edge: Option<RowEdge>) -> Option<Self> {
         let function = &program.function;
         let place = main_loop(function)?;
         let Statement { results, op: Op::For { body, .. }, .. } = &function.body.statements[place]
@@ -88,23 +134,38 @@ impl<'a> Split<'a> {
             function.ty(results[place]).shape == shape && only_adds(body, place, &uses)
         };
         (0..results.len()).all(is_a_sum).then_some(())?;
-        let rows = program.grid.iter().product::<Expr>() * splits as i64 * &shape[0];
+        let mut grid = program.grid.clone();
+        let all_partial = match &edge {
+            Some(RowEdge { axis, rows }) => {
+                grid.remove(*axis);
+                vec![grid.iter().product::<Expr>() * splits as i64, rows.clone(), shape[1].clone()]
+            }
+            None => {
+                vec![grid.iter().product::<Expr>() * splits as i64 * &shape[0], shape[1].clone()]
+            }
+        };
         let partial = |&result: &Value| {
-            let shape = vec![rows.clone(), shape[1].clone()];
-            Storage::packed(function.ty(result).dtype, shape, Home::Scratch)
+            Storage::packed(function.ty(result).dtype, all_partial.clone(), Home::Scratch)
         };
         let tensors = program.tensors.iter().cloned().chain(results.iter().map(partial)).collect();
-        Some(Split { program, splits: splits as i64, place, shape, tensors })
+        Some(Split { program, splits: splits as i64, place, shape, edge, tensors })
     }
 
     /// Where a split keeps an element of a carried value. The program has the original's place in the grid.
     fn partial_sum(&self, carried: usize, split: &Expr, [row, column]: [&Expr; 2]) -> Access {
-        let grid = &self.program.grid;
-        let own =
-            grid.iter().enumerate().map(|(axis, extent)| Expr::index(Var::Program(axis), extent));
-        let tile = Expr::ravel(&own.collect::<Vec<_>>(), grid) * self.splits + split;
-        let coordinates = vec![tile * &self.shape[0] + row, column.clone()];
-        Access::plain(self.program.tensors.len() + carried, coordinates)
+        let tensor = self.program.tensors.len() + carried;
+        let mut grid = self.program.grid.clone();
+        let index = |(axis, extent)| Expr::index(Var::Program(axis), extent);
+        let mut own = Vec::from_iter(grid.iter().enumerate().map(index));
+        let Some(RowEdge { axis, rows }) = &self.edge else {
+            let tile = Expr::ravel(&own, &grid) * self.splits + split;
+            return Access::plain(tensor, vec![tile * &self.shape[0] + row, column.clone()]);
+        };
+        grid.remove(*axis);
+        let row = own.remove(*axis) * &self.shape[0] + row;
+        let guards = vec![rows - &row - 1];
+        let panel = Expr::ravel(&own, &grid) * self.splits + split;
+        Access { guards, ..Access::plain(tensor, vec![panel, row, column.clone()]) }
     }
 
     /// The first step. Its grid has a new first axis, of the splits.
@@ -141,19 +202,14 @@ impl<'a> Split<'a> {
     fn rest(&self) -> Option<Program> {
         let Program { grid, function, .. } = self.program;
         let [rows, columns] = self.shape.each_ref().map(|extent| extent.offset() as usize);
-        let most = (ELEMENTS_TO_ADD / columns / self.splits as usize).max(1);
+        let stacked = if self.splits <= FEW_SPLITS { 1 } else { self.splits as usize };
+        let most = (ELEMENTS_TO_ADD / columns / stacked).max(1);
         let slice_rows = 1 << most.ilog2().min(rows.trailing_zeros());
         let slices = (rows / slice_rows) as i64;
         let shape = vec![(slice_rows as i64).into(), self.shape[1].clone()];
-        let mut slicer = Slicer {
-            split: self,
-            definitions: function.definitions(),
-            builder: Builder::new(true),
-            shape,
-            known: FxHashMap::default(),
-        };
-        let mut place = slicer.builder.element_indices(&slicer.shape);
-        place[0] = Expr::index(Var::Program(grid.len()), slices) * slice_rows as i64 + &place[0];
+        let first_row = Expr::index(Var::Program(grid.len()), slices) * slice_rows as i64;
+        let mut slicer = Slicer::new(self, shape, first_row);
+        let place = slicer.place.clone();
 
         // A slice may touch only its own elements of what the program writes.
         let accesses =
@@ -229,139 +285,5 @@ impl Pass for LastAxisFirst {
     fn symbol(&self, symbol: &Symbol) -> Option<Expr> {
         let Var::Program(axis) = symbol.var else { return None };
         Some(Expr::symbol(Var::Program((axis + 1) % self.rank), &symbol.lower, &symbol.upper))
-    }
-}
-
-/// Makes, for each element of a slice, the elements of other tiles that it depends on.
-struct Slicer<'a> {
-    split: &'a Split<'a>,
-    definitions: Vec<Option<&'a Op>>,
-    builder: Builder,
-    shape: Vec<Expr>,
-    known: FxHashMap<(Value, Vec<Expr>), Value>,
-}
-
-impl Slicer<'_> {
-    /// As [`at`](Self::at), in the shape of the slice.
-    fn whole(&mut self, value: Value, place: &[Expr]) -> Option<Value> {
-        let elements = self.at(value, place)?;
-        Some(self.builder.broadcast(elements, &self.shape))
-    }
-
-    /// The elements of a value at coordinates that depend on those within the slice. Axes of extent 1 broadcast.
-    fn at(&mut self, value: Value, place: &[Expr]) -> Option<Value> {
-        let function = &self.split.program.function;
-        let ty = function.ty(value);
-        let coordinate = |(axis, extent): (usize, &Expr)| {
-            if extent.is(1) { 0.into() } else { place[axis].clone() }
-        };
-        let place: Vec<Expr> = ty.shape.iter().enumerate().map(coordinate).collect();
-        if let Some(&known) = self.known.get(&(value, place.clone())) {
-            return Some(known);
-        }
-        // A load's guards cover only the elements of its tile.
-        place
-            .iter()
-            .zip(&ty.shape)
-            .all(|(at, extent)| at.is_non_negative() && at.is_below(extent))
-            .then_some(())?;
-        let shape =
-            if ty.is_single() { Vec::new() } else { self.builder.narrowest(&self.shape, &place) };
-        let main = &function.body.statements[self.split.place];
-        let result =
-            match (main.results.iter().position(|&sum| sum == value), self.definitions[value.0]) {
-                (Some(carried), _) => self.total(carried, &place, &shape)?,
-                (_, Some(Op::Constant(bits))) => self.builder.constant(ty.dtype, *bits, &shape),
-                (_, Some(Op::Scalar(parameter))) => self.builder.scalar(*parameter, ty.dtype),
-                (_, Some(Op::Index(expr))) => {
-                    self.expr(expr, &place).map(|expr| self.builder.index(expr, &shape))?
-                }
-                (_, Some(Op::Test(expr))) => {
-                    self.expr(expr, &place).map(|expr| self.builder.test(expr, &shape))?
-                }
-                (_, Some(Op::Load(access))) => self
-                    .access(access, &place)
-                    .map(|access| self.builder.load(access, TileType::new(ty.dtype, &shape)))?,
-                (_, Some(Op::Remap(source, coordinates))) => {
-                    self.exprs(coordinates, &place).and_then(|place| self.at(*source, &place))?
-                }
-                (_, Some(Op::Map(operator, operands))) => {
-                    let operands = operands
-                        .iter()
-                        .map(|&operand| self.at(operand, &place))
-                        .collect::<Option<Vec<_>>>()?;
-                    self.builder.map(*operator, &operands)
-                }
-                _ => return None,
-            };
-        self.known.insert((value, place), result);
-        Some(result)
-    }
-
-    /// The result of the whole loop: its initial value, plus the sum over the splits.
-    fn total(&mut self, carried: usize, place: &[Expr], shape: &[Expr]) -> Option<Value> {
-        let Split { program, splits, .. } = *self.split;
-        let initial = self
-            .at(program.function.body.statements[self.split.place].op.operands()[carried], place)?;
-        let dtype = self.builder.dtype(initial);
-        (shape.len() == 2 && place.iter().all(|at| named_values(at).is_empty())).then_some(())?;
-        let stacked = [&[splits.into()], shape].concat();
-        let elements = self.builder.element_indices(&stacked);
-        let shift = |symbol: &Symbol| {
-            if let Var::Element(axis) = symbol.var {
-                Some(elements[axis + 1].clone())
-            } else {
-                None
-            }
-        };
-        let [row, column] = [0, 1].map(|axis| place[axis].substitute(&shift));
-        let builder = &mut self.builder;
-        let partial = builder.load(
-            self.split.partial_sum(carried, &elements[0], [&row, &column]),
-            TileType::new(dtype, &stacked),
-        );
-        let total = builder.reduce(Operator::Add, 0, partial);
-        let total =
-            builder.remap(total, [vec![0.into()], builder.element_indices(shape)].concat(), shape);
-        Some(if builder.as_constant(initial) == Some(0) {
-            total
-        } else {
-            builder.map(Operator::Add, &[initial, total])
-        })
-    }
-
-    fn access(&mut self, access: &Access, place: &[Expr]) -> Option<Access> {
-        let mask = match access.mask {
-            Some(mask) => Some(self.whole(mask, place)?),
-            None => None,
-        };
-        Some(Access {
-            coordinates: self.exprs(&access.coordinates, place)?,
-            guards: self.exprs(&access.guards, place)?,
-            mask,
-            ..*access
-        })
-    }
-
-    fn exprs(&mut self, exprs: &[Expr], place: &[Expr]) -> Option<Vec<Expr>> {
-        exprs.iter().map(|expr| self.expr(expr, place)).collect()
-    }
-
-    fn expr(&mut self, expr: &Expr, place: &[Expr]) -> Option<Expr> {
-        let mut renamed = FxHashMap::default();
-        for value in named_values(expr) {
-            renamed.insert(Var::Value(value.0), Var::Value(self.at(value, place)?.0));
-        }
-        Some(expr.substitute(&|symbol| match symbol.var {
-            Var::Element(axis) => Some(place[axis].clone()),
-            var => {
-                // Its bounds may name values that the slice does not have.
-                let range = Expr::symbol(var, &symbol.lower, &symbol.upper).range();
-                let [lower, upper] = [(&symbol.lower, range.low), (&symbol.upper, range.high)].map(
-                    |(bound, number)| if bound.is_host() { bound.clone() } else { number.into() },
-                );
-                Some(Expr::symbol(*renamed.get(&var)?, lower, upper))
-            }
-        }))
     }
 }
