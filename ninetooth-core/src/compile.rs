@@ -8,11 +8,11 @@ use crate::gpu::thread::{Kernel, verify};
 use crate::gpu::{emit, ptx};
 use crate::ir::{IndexWidth, Program};
 use crate::passes::{
-    Exchange, MemoryOrder, in_series, jam, legalise, narrow_repeated_loads, pair_iterations,
-    split_k, spread,
+    Exchange, MemoryOrder, adds_few_large_sums, in_series, jam, legalise, narrow_repeated_loads,
+    pair_iterations, split_k, spread,
 };
 use crate::specialise::{Binding, Facts, specialise};
-use crate::target::WARP;
+use crate::target::{Feature, WARP};
 use crate::trace::Trace;
 use crate::{Arch, Result, Site, Target, ensure};
 
@@ -21,6 +21,12 @@ const PARAMETER_BYTES: usize = 4096;
 
 /// A thread of an `apply` that does not set the warps has at most this many elements of a tile, if more warps help.
 const MOST_ELEMENTS_PER_THREAD: usize = 64;
+
+/// So many consumer warps leave no registers for a block of the next launch.
+const FILLING_WARPS: usize = 8;
+
+/// The warps of a step that is [throttled](is_throttled).
+const THROTTLED_WARPS: usize = 16;
 
 /// What a kernel launches with a config: one program for each `apply`, or several for one that is split. A setting
 /// that the programs do not allow is ignored.
@@ -46,20 +52,28 @@ pub fn programs(trace: &Trace, facts: &Facts, config: &ConfigValues) -> Vec<Prog
 
 /// The warps of each program. Those with `dot`s, or else the largest tile, have the config's. Any other has as near to
 /// that as leaves no thread idle or overfull.
-pub fn warps_of_each(programs: &[Program], warps: usize) -> Vec<usize> {
+pub fn warps_of_each(programs: &[Program], settings: LaunchSettings) -> Vec<usize> {
+    let warps = settings.warps;
     let weight = |program: &Program| match program.function.has_dot() {
         true => usize::MAX,
         false => program.function.largest_tile(),
     };
     let weights: Vec<_> = programs.iter().map(weight).collect();
-    let own = |&tile: &usize| {
+    let own = |(place, &tile): (usize, &usize)| {
         let filled_by = |elements: usize| (tile / WARP / elements).clamp(1, 32).next_power_of_two();
         match Some(&tile) == weights.iter().max() {
             true => warps,
+            false if is_throttled(programs, place, settings) => THROTTLED_WARPS.min(filled_by(1)),
             false => warps.clamp(filled_by(MOST_ELEMENTS_PER_THREAD), filled_by(1)),
         }
     };
-    weights.iter().map(own).collect()
+    weights.iter().enumerate().map(own).collect()
+}
+
+/// Whether a multiprocessor should take only two blocks of a program. The blocks of the second step of split-K start
+/// wherever the first ends, and would otherwise all gather on the multiprocessors that finish first.
+fn is_throttled(programs: &[Program], place: usize, settings: LaunchSettings) -> bool {
+    settings.warps >= FILLING_WARPS && adds_few_large_sums(programs, place, settings.splits)
 }
 
 /// One variant of a kernel, to be compiled.
@@ -98,14 +112,21 @@ impl Source<'_> {
 
     /// Fails if a block would need over `shared_limit` bytes of shared memory.
     pub fn for_gpu(self, arch: Arch, shared_limit: usize) -> Result<GpuCode> {
-        let compile = |((program, width), warps): ((_, &IndexWidth), usize)| {
+        let compile = |(place, warps): (usize, usize)| {
+            let (program, width) = (&self.programs[place], &self.widths[place]);
             let program = legalise(program, Target::Gpu(arch), width);
             let schedule = Schedule::new(program, arch, width.clone());
             let settings = LaunchSettings { warps, ..self.settings };
-            CompiledApply::new(KernelPlan::new(schedule, settings, shared_limit)?)
+            let mut plan = KernelPlan::new(schedule, settings, shared_limit)?;
+            if arch.has(Feature::DependentLaunch)
+                && is_throttled(self.programs, place, self.settings)
+            {
+                plan.limit_to_two_blocks();
+            }
+            CompiledApply::new(plan)
         };
-        let warps = warps_of_each(self.programs, self.settings.warps);
-        let applies = self.programs.iter().zip(self.widths).zip(warps).map(compile);
+        let warps = warps_of_each(self.programs, self.settings);
+        let applies = warps.into_iter().enumerate().map(compile);
         let applies = applies.collect::<Result<Vec<_>>>()?;
         let kernels: Vec<_> = applies.iter().map(|apply| &apply.kernel).collect();
         let instructions: usize = kernels.iter().map(|kernel| kernel.instructions.len()).sum();

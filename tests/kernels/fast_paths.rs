@@ -183,6 +183,22 @@ fn only_a_product_with_few_tiles_is_split() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_few_large_partial_sums_are_added_by_two_blocks_on_each_multiprocessor() -> Result<()> {
+    let device = h100();
+    let a = Tensor::<bf16>::empty(&device, [1, 300, 8192])?;
+    let b = Tensor::empty(&device, [1, 8192, 4096])?;
+    let mut out = Tensor::<bf16>::empty(&device, [1, 300, 4096])?;
+    for (splits, warps, is_limited) in [(2, 8, true), (2, 4, false), (8, 8, false)] {
+        let tiles = Config::new().with("bm", 128).with("bn", 128).with("bk", 64);
+        let config = tiles.with("splits", splits).with("warps", warps);
+        let launch = device.report(|| ops::Bmm::call(&a, &b, &mut out).pin(&config).launch())?;
+        let blocks = 228 * 1024 / (launch[0].applies[1].shared_bytes + 1024);
+        assert_eq!(blocks == 2, is_limited, "{config}");
+    }
+    Ok(())
+}
+
 #[kernel]
 fn stored_in_halves(
     #[shape(m, k)] a: &Tensor<bf16>,

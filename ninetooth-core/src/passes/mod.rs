@@ -37,7 +37,7 @@ pub use memory_order::MemoryOrder;
 pub use private_tables::private_entries;
 pub use repeated_loads::narrow_repeated_loads;
 pub use serial::in_series;
-pub use split_k::{split_k, splittable};
+pub use split_k::{adds_few_large_sums, split_k, splittable};
 pub use spread::{Exchange, spread};
 pub use unroll::{pair_iterations, waits_for_its_dot};
 

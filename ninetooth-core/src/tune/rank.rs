@@ -214,7 +214,7 @@ impl Space<'_> {
             let with_dots =
                 dot_models.iter().zip(&outlines).map(|(model, outline)| model.time(outline));
             let own = if programs.len() > 1 {
-                compile::warps_of_each(programs, warps)
+                compile::warps_of_each(programs, config.settings)
             } else {
                 vec![warps]
             };

@@ -68,7 +68,8 @@ fn one_program_in_each_block<'a>(mut tile: TileEmitter<'a>, plan: &'a KernelPlan
     Walker::new(&mut tile, plan, Side::Consumer, None).steps(&plan.consumers.steps);
     tile.wait_for_cluster();
     let temporaries = Temporaries { producer: 0, consumer: tile.temporary_bytes() };
-    let shared_bytes = plan.shared.consumer_temporaries + temporaries.consumer;
+    let shared_bytes =
+        (plan.shared.consumer_temporaries + temporaries.consumer).max(plan.least_shared_bytes);
     let mut kernel = tile.emitter.finish(WARP * plan.outline.block_warps, shared_bytes);
     kernel.interface.cluster = plan.outline.cluster;
     Emitted { kernel, temporaries }

@@ -79,6 +79,8 @@ pub struct KernelPlan {
     pub prefetches: Vec<Prefetch>,
     pub shared: SharedMemoryMap,
     pub temporaries: Temporaries,
+    /// A block asks for at least this many bytes of shared memory, whatever it uses.
+    pub least_shared_bytes: usize,
     shared_limit: usize,
     epilogues: Epilogues,
     /// Of the pipelined loads.
@@ -134,6 +136,7 @@ impl KernelPlan {
             outline,
             producers,
             temporaries,
+            least_shared_bytes: 0,
             shared_limit,
             epilogues,
             not_overlapped,
@@ -156,6 +159,11 @@ impl KernelPlan {
         smem::ensure_fits(self.shared_bytes(), self.shared_limit).map(|()| moved)
     }
 
+    /// Asks for so much shared memory that a multiprocessor has room for just two blocks.
+    pub fn limit_to_two_blocks(&mut self) {
+        self.least_shared_bytes = self.shared_limit / 32 * 15;
+    }
+
     pub fn program(&self) -> &Program {
         &self.schedule.program
     }
@@ -174,7 +182,7 @@ impl KernelPlan {
 
     /// Of one block.
     pub fn shared_bytes(&self) -> usize {
-        self.shared.consumer_temporaries + self.temporaries.consumer
+        (self.shared.consumer_temporaries + self.temporaries.consumer).max(self.least_shared_bytes)
     }
 
     /// The stores that go through shared memory, with their buffers.

@@ -61,6 +61,12 @@ impl KernelPlan {
         }
         let name = "layout conversions, reductions and computed operands";
         add(name.to_owned(), self.shared.consumer_temporaries, self.temporaries.consumer);
+        let used = self.shared.consumer_temporaries + self.temporaries.consumer;
+        add(
+            "keeping more blocks off the multiprocessor".to_owned(),
+            used,
+            self.shared_bytes() - used,
+        );
         regions
     }
 

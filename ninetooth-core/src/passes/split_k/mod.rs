@@ -18,10 +18,11 @@ use crate::symbolic::{Expr, Symbol, Var};
 use slicer::Slicer;
 
 /// About how many elements of the partial sums a program of the second step loads.
-const ELEMENTS_TO_ADD: usize = 4096;
+const ELEMENTS_TO_ADD: usize = 2048;
 
-/// Up to this many partial sums of an element are added by one thread, and a program loads as many elements of each.
+/// Up to this many partial sums of an element are added by one thread, and a program adds up about so many elements.
 const FEW_SPLITS: i64 = 4;
+const ELEMENTS_OF_FEW: usize = 4096;
 
 /// The programs of a kernel, with the one that has `dot`s split so many ways. `None` if it cannot be, or need not.
 /// If `wave` is not 1, the rows of the grid that fit whole waves of so many programs are not split.
@@ -47,6 +48,16 @@ pub fn split_k(programs: &[Program], splits: usize, wave: usize) -> Option<Vec<P
     let mut all = [&programs[..place], &steps, &programs[place + 1..]].concat();
     all.iter_mut().for_each(|program| program.tensors.clone_from(&split.tensors));
     Some(all)
+}
+
+/// Whether one of the programs that [`split_k`] gave is a second step, which adds a few sums of tiles that take several slices.
+pub fn adds_few_large_sums(programs: &[Program], place: usize, splits: usize) -> bool {
+    let [.., first, second] = &programs[..=place] else { return false };
+    (2..=FEW_SPLITS).contains(&(splits as i64))
+        && first.apply == second.apply
+        && first.function.has_dot()
+        && !second.function.has_dot()
+        && second.grid.last().is_some_and(|slices| !slices.is(1))
 }
 
 /// Which of a kernel's functions may be split, as far as its outline shows: the only one with `dot`s, if they are all
@@ -202,8 +213,11 @@ impl<'a> Split<'a> {
     fn rest(&self) -> Option<Program> {
         let Program { grid, function, .. } = self.program;
         let [rows, columns] = self.shape.each_ref().map(|extent| extent.offset() as usize);
-        let stacked = if self.splits <= FEW_SPLITS { 1 } else { self.splits as usize };
-        let most = (ELEMENTS_TO_ADD / columns / stacked).max(1);
+        let elements = match self.splits <= FEW_SPLITS {
+            true => ELEMENTS_OF_FEW,
+            false => ELEMENTS_TO_ADD / self.splits as usize,
+        };
+        let most = (elements / columns).max(1);
         let slice_rows = 1 << most.ilog2().min(rows.trailing_zeros());
         let slices = (rows / slice_rows) as i64;
         let shape = vec![(slice_rows as i64).into(), self.shape[1].clone()];
