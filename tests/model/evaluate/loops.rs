@@ -129,10 +129,11 @@ impl Evaluator<'_> {
                     .settled_shapes
                     .insert(carried.variable, common_shape(&[&old.shape, &new.shape]));
             }
-            let old = old.broadcast(&new.shape);
+            let shape = common_shape(&[&old.shape, &new.shape]);
+            let (old, new) = (old.broadcast(&shape), new.broadcast(&shape));
             let elements = old.elements.iter().zip(&new.elements).map(|(old, new)| merge(old, new));
             let elements = elements.collect::<Result<Vec<_>, _>>()?;
-            merged.push(Tile::new(new.shape.clone(), elements, new.loops | old.loops.doubted()));
+            merged.push(Tile::new(shape, elements, new.loops | old.loops.doubted()));
         }
         looped
             .carried
@@ -162,9 +163,13 @@ impl Evaluator<'_> {
             // The reasons of an element leave out those that add nothing to another, so this one may fail a
             // condition of this loop too.
             let outlasts = |earlier: Reason| {
-                lasting.iter().all(|reason| reason.loops.possible & !earlier.loops.possible != 0)
+                lasting.iter().all(|reason| {
+                    reason.loops.possible & !earlier.loops.possible != 0
+                        || reason.dims & !earlier.dims != 0
+                })
             };
-            if !lasting.is_empty() && old.reasons().any(outlasts) {
+            let is_in_doubt = lasting.iter().any(|reason| reason.loops.possible != 0);
+            if is_in_doubt && old.reasons().any(outlasts) {
                 return Err("whether an element that stays missing keeps its earlier conditions");
             }
             // Going back is a choice, which the failed condition makes.
@@ -172,10 +177,7 @@ impl Evaluator<'_> {
                 .flat_map(|failed| old.reasons().map(move |reason| reason.involving(failed.dims)));
             Ok(Element::missing(lasting.into_iter().chain(returning)))
         })?;
-        let is_doubtful = |(carried, before): (&Carried, &Rc<Tile>)| {
-            seems_unchanged(looped, carried, before, &self.get(carried.next))
-        };
-        if went_back && before.len() > 1 && looped.carried.iter().zip(&before).any(is_doubtful) {
+        if went_back && self.has_doubtful_change(looped, &before) {
             return Err("a condition that may only seem to depend on its loop");
         }
         if went_back {
@@ -185,6 +187,14 @@ impl Evaluator<'_> {
             self.findings.features.insert("a carried element that stays missing");
         }
         Ok(is_exception)
+    }
+
+    /// Whether one of several carried tiles may not have been changed by the iteration that has just run.
+    fn has_doubtful_change(&self, looped: &Loop, before: &[Rc<Tile>]) -> bool {
+        let is_doubtful = |(carried, before): (&Carried, &Rc<Tile>)| {
+            seems_unchanged(looped, carried, before, &self.get(carried.next))
+        };
+        before.len() > 1 && looped.carried.iter().zip(before).any(is_doubtful)
     }
 
     /// Runs the body with no effect, to find the elements that every iteration would drop.
@@ -197,8 +207,10 @@ impl Evaluator<'_> {
         let has_inner_loop = looped.body.iter().any(|statement| statement.any(&is_loop));
         self.guards.push((Rc::new(Tile::scalar(0, Loops::default())), true));
         let initial: Vec<_> =
-            looped.carried.iter().map(|carried| self.get(carried.variable).loops).collect();
+            looped.carried.iter().map(|carried| self.get(carried.variable)).collect();
+        let mut would_go_back = false;
         self.advance(looped, this_loop, |old, new| {
+            would_go_back |= new.reasons().any(|reason| reason.loops.sure & this_loop != 0);
             let (wandering, mut reasons): (Vec<_>, Vec<_>) = lasting_reasons(new, this_loop)?
                 .into_iter()
                 .partition(|reason| reason.wanders & this_loop != 0);
@@ -213,9 +225,15 @@ impl Evaluator<'_> {
             }
             Ok(if reasons.is_empty() { old.clone() } else { Element::missing(reasons) })
         })?;
+        if would_go_back && self.has_doubtful_change(looped, &initial) {
+            return Err("a condition that may only seem to depend on its loop");
+        }
         for (carried, initial) in looped.carried.iter().zip(initial) {
             let tile = Tile::clone(&self.get(carried.variable));
-            self.set(carried.variable, Tile { loops: initial | tile.loops.doubted(), ..tile });
+            self.set(
+                carried.variable,
+                Tile { loops: initial.loops | tile.loops.doubted(), ..tile },
+            );
         }
         self.guards.pop();
         Ok(())
