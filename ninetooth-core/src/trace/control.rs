@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashSet;
 
+use super::conditions::Axes;
 use super::disjoint::Effect;
 use super::finish::Finish;
 use super::tracer::Program;
@@ -96,8 +97,14 @@ pub fn branch(condition: Handle, sides: [&dyn Fn() -> Vec<Handle>; 2]) -> Vec<Ha
             }
             let tile = match (then[at].is_same(&otherwise[at]), scalar) {
                 (true, Some(_)) => {
-                    let substantial = then[at].substantial | otherwise[at].substantial;
-                    Masked { substantial, ..then[at].clone() }
+                    // A size of 1 that the condition has from the data stretches one that the sides do not.
+                    let mut frame = tracer.frame(&then[at]);
+                    let axes = Axes::such_that(frame.shape.len(), |axis| frame.shape[axis].is(1));
+                    frame.substantial = frame.substantial | otherwise[at].substantial;
+                    let tile = Masked { substantial: frame.substantial, ..then[at].clone() };
+                    frame.substantial = frame.substantial | whole.substantial & axes;
+                    let conditions = tracer.conditions_in(&tile, &frame);
+                    Masked { conditions, substantial: frame.substantial, ..tile }
                 }
                 (true, None) => {
                     let frame = tracer.common_frame([&whole, &then[at], &otherwise[at]])?;
