@@ -143,7 +143,8 @@ impl Evaluator<'_> {
         Ok(())
     }
 
-    /// Runs one iteration, and returns whether a condition that depends on the loop failed.
+    /// Runs one iteration, and returns whether the body alone might give something else: a condition that depends on
+    /// the loop failed, or one was stretched to the shape of a carried tile.
     fn run_iteration(&mut self, looped: &Loop, this_loop: u8) -> Result<bool, Open> {
         let (mut went_back, mut stayed_missing, mut is_exception) = (false, false, false);
         let before: Vec<_> =
@@ -186,7 +187,11 @@ impl Evaluator<'_> {
         if stayed_missing {
             self.findings.features.insert("a carried element that stays missing");
         }
-        Ok(is_exception)
+        let was_stretched = |carried: &Carried| {
+            let next = self.get(carried.next);
+            next.shape != self.get(carried.variable).shape && next.has_missing_element()
+        };
+        Ok(is_exception || looped.carried.iter().any(was_stretched))
     }
 
     /// Whether one of several carried tiles may not have been changed by the iteration that has just run.
