@@ -6,6 +6,7 @@ mod config;
 mod decoder;
 mod files;
 mod gguf;
+mod heads;
 mod hub;
 mod load;
 mod model;

@@ -5,6 +5,7 @@ use ninetooth::ops::{self, Attention, PagedAttention, PagedCache, alloc};
 use ninetooth::prelude::*;
 
 use crate::config::Config;
+use crate::heads::rotate_and_cache;
 use crate::weights::{Layer, Parameters};
 
 /// The keys in a page of the cache.
@@ -114,23 +115,28 @@ impl<'a, T: Float> Model<'a, T> {
             config.head_size(),
         ];
         let qkv = layer.qkv.apply(x)?.reshape([count, heads + 2 * key_heads, dim])?;
-        let (mut qk, v) = qkv.split_at(1, heads + key_heads)?;
-        if let Some([q_norm, k_norm]) = &layer.head_norms {
-            let (q, k) = qk.split_at(1, heads)?;
-            qk = Tensor::empty(x.device(), qk.shape())?;
-            ops::rms_norm(&q, q_norm, config.rms_norm_eps, &mut qk.slice(1, ..heads)?)?;
-            ops::rms_norm(&k, k_norm, config.rms_norm_eps, &mut qk.slice(1, heads..)?)?;
-        }
-        let rope =
-            if config.pairs_neighbours { alloc::rope_interleaved_at } else { alloc::rope_at };
-        let (q, k) = rope(&qk, &batch.positions, &self.sin, &self.cos)?.split_at(1, heads)?;
-        ops::kv_cache_append(
+        let (q, kv) = qkv.split_at(1, heads)?;
+        let (k, v) = kv.split_at(1, key_heads)?;
+        let q = q.reshape([count, key_heads, heads / key_heads, dim])?;
+        let mut rotated_q = Tensor::empty(x.device(), q.shape())?;
+        let norm = |which: usize| layer.head_norms.as_ref().map(|norms| &norms[which]);
+        rotate_and_cache(
+            &q,
             &k,
             &v,
+            norm(0),
+            norm(1),
+            config.rms_norm_eps,
+            &batch.positions,
+            &self.sin,
+            &self.cos,
+            config.pairs_neighbours,
             &batch.slots,
+            &mut rotated_q,
             &mut keys.slice(0, ..)?,
             &mut values.slice(0, ..)?,
         )?;
+        let q = rotated_q.reshape([count, heads, dim])?;
         let pages = [keys.shape()[0] / PAGE, PAGE, key_heads, dim];
         let cache = PagedCache {
             keys: &keys.reshape(pages)?,
