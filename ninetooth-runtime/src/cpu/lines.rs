@@ -155,6 +155,16 @@ pub fn sort(
             }
         }
     }
+    #[cfg(target_arch = "x86_64")]
+    if let ([output], [input]) = (outputs, inputs)
+        && let Some(mut network) = super::bitonic::Network::new(length)
+    {
+        let [output, input] = [output, input].map(|tile| typed::<u64>(tile));
+        return starts.for_each(|start| {
+            let at = |place| start + place * stride;
+            network.sort(length, |it| input[at(it)].get(), |it, key| output[at(it)].set(key))
+        });
+    }
     let lines = starts.map(|start| (0..length).map(move |step| start + step * stride));
     match inputs.len() {
         1 => by_words([outputs, inputs], lines, |[word]| word, |word| [word]),

@@ -3,6 +3,8 @@
 //! A loop reads a chunk of each operand before it writes that chunk of the result, so the result may
 //! be in an operand's memory.
 
+use std::cell::Cell;
+
 use bytemuck::Pod;
 use ninetooth_core::element::arithmetic::{Executor, Lane, dispatch, dispatch_narrow};
 use ninetooth_core::element::{DType, Operator};
@@ -181,6 +183,34 @@ fn element_wise<A: Pod, B: Pod, C: Pod, R: Pod>(
             || map_elements(out, operands, shape, f),
         );
     })
+}
+
+/// For each row, the least `u32` that `select(a == b, then, otherwise)` would give, where `a` and `b` are `f32`s.
+pub fn least_where_equal(out: &[Cell<u32>], operands: &[View<'_>; 4], shape: Shape) {
+    let [a, b, then, otherwise] = operands.each_ref().map(|view| Cursor::new(view, 4, shape));
+    vectorised(
+        #[inline(always)]
+        || {
+            for (row, out) in out[..shape.rows].iter().enumerate() {
+                let mut least = [u32::MAX; LANES];
+                for chunk in 0..shape.chunks {
+                    // SAFETY: the cursors were checked for this shape, and any four bytes are a value of both types.
+                    let ([a, b], [then, otherwise]) = unsafe {
+                        (
+                            [a, b].map(|it| it.at::<f32, LANES>(row, chunk).read_unaligned()),
+                            [then, otherwise]
+                                .map(|it| it.at::<u32, LANES>(row, chunk).read_unaligned()),
+                        )
+                    };
+                    for lane in 0..LANES {
+                        let chosen = if a[lane] == b[lane] { then[lane] } else { otherwise[lane] };
+                        least[lane] = least[lane].min(chosen);
+                    }
+                }
+                out.set(least.into_iter().fold(u32::MAX, u32::min));
+            }
+        },
+    )
 }
 
 struct Loops;

@@ -173,7 +173,13 @@ impl Lowering<'_> {
                 let operators =
                     operators.ok_or_else(|| error!(Internal, "a network is missing"))?;
                 for ((&input, &result), operator) in inputs.iter().zip(results).zip(operators) {
-                    steps.push(self.across(&statement.op, operator, *axis, input, result)?);
+                    let step = self.across(&statement.op, operator, *axis, input, result)?;
+                    let is_least_index = (operator, self.dtype(input))
+                        == (Operator::Min, DType::U32)
+                        && inputs.len() == 1
+                        && self.dying.contains(&input);
+                    let fused = is_least_index.then(|| step.after_choice_of_equals(steps));
+                    steps.push(fused.flatten().unwrap_or(step));
                 }
                 return Ok(());
             }
@@ -232,8 +238,9 @@ impl Lowering<'_> {
             Op::Map(operator, values) => {
                 let operands =
                     [0, 1, 2].map(|index| self.operand(*values.get(index).unwrap_or(&values[0])));
-                let vector_loop = vector_loop(*operator, self.dtype(values[values.len() - 1]))?;
-                Step::Map(out, Map { operator: *operator, operands, vector_loop })
+                let dtype = self.dtype(values[values.len() - 1]);
+                let vector_loop = vector_loop(*operator, dtype)?;
+                Step::Map(out, Map { operator: *operator, dtype, operands, vector_loop })
             }
             Op::Remap(source, coordinates) => {
                 Step::Remap(out, self.homes[source], self.remap(axes, *source, coordinates)?)

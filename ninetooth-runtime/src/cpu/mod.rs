@@ -7,7 +7,7 @@
 //! | `walk` | Cuts a tile into pieces over which an index map is affine |
 //! | `worker`, `access`, `atomics`, `frame` | Run the steps on one thread. A tile is a `view` of a buffer, or of a tensor |
 //! | `across`, `lines`, `product` | Reductions, scans and sorts; `dot` |
-//! | `loops`, `transfer`, `microkernel` | The inner loops, which check their slices and then use pointers |
+//! | `loops`, `transfer`, `microkernel`, `bitonic` | The inner loops, which check their slices and then use pointers |
 //! | `memory`, `instructions` | Allocation; the choice of vector instructions |
 //!
 //! Outside the last two rows, `unsafe` only vouches for the addresses that the runtime passes in.
@@ -15,6 +15,8 @@
 mod access;
 mod across;
 mod atomics;
+#[cfg(target_arch = "x86_64")]
+mod bitonic;
 mod frame;
 mod instructions;
 mod lines;

@@ -51,6 +51,8 @@ pub enum Step {
     /// Each has its input and a spare buffer.
     Reduce(Slot, Slot, Across, usize),
     Scan(Slot, Slot, Across, usize),
+    /// What is left of an `argmax` once its extreme is known: see [`least_where_equal`](super::loops::least_where_equal).
+    LeastWhereEqual(Slot, [Slot; 4]),
     /// The results and the inputs, along an axis.
     Sort(Vec<Slot>, Vec<Slot>, Axis),
     Remap(Slot, Slot, Walk),
@@ -76,6 +78,8 @@ pub struct Operand {
 
 pub struct Map {
     pub operator: Operator,
+    /// The type of its last operand.
+    pub dtype: DType,
     /// The first is repeated in place of any that the operator lacks.
     pub operands: [Operand; 3],
     pub vector_loop: Loop,
@@ -91,6 +95,28 @@ pub struct Place {
     pub tensor: usize,
     pub walk: Walk,
     pub mask: Option<Slot>,
+}
+
+impl Step {
+    /// If this reduces the contiguous lines of `select(a == b, _, _)`, which the last two steps make for it alone, it takes
+    /// those out and gives one step for all three. The caller vouches that it is the minimum of `u32`s.
+    pub fn after_choice_of_equals(&self, steps: &mut Vec<Step>) -> Option<Step> {
+        let Step::Reduce(out, input, Across { by_line: Some(_), .. }, _) = self else {
+            return None;
+        };
+        let [.., Step::Map(mask, test), Step::Map(chosen, choice)] = &steps[..] else {
+            return None;
+        };
+        let ([a, b, _], [condition, then, otherwise]) = (test.operands, choice.operands);
+        let is_chain = (test.operator, test.dtype, choice.operator)
+            == (Operator::Equal, DType::F32, Operator::Select)
+            && (condition.slot.index, chosen.index) == (mask.index, input.index)
+            && condition.is_last_use;
+        is_chain.then(|| {
+            steps.truncate(steps.len() - 2);
+            Step::LeastWhereEqual(*out, [a, b, then, otherwise].map(|operand| operand.slot))
+        })
+    }
 }
 
 impl Place {

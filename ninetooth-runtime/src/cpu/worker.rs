@@ -12,7 +12,7 @@ use super::frame::{Arena, Frame};
 use super::routine::{Map, Move, Operand, Place, Routine, Step};
 use super::view::{Form, LANES, Shape, Slot, View};
 use super::walk::{Axis, Context, Piece, floor_div};
-use super::{lines, memory};
+use super::{lines, loops, memory};
 use crate::lock;
 
 pub struct Worker<'a> {
@@ -80,6 +80,11 @@ impl<'a> Worker<'a> {
             Step::Scan(out, input, across, spare) => {
                 let input = frame.view(input.index).bytes;
                 across.scan(frame.own(out).bytes, out.size, input, frame.buffer(*spare))?
+            }
+            Step::LeastWhereEqual(out, operands) => {
+                let views = operands.each_ref().map(|operand| frame.view(operand.index));
+                let least = memory::typed(frame.own(out).bytes);
+                loops::least_where_equal(least, &views, operands[0].shape)
             }
             Step::Sort(results, inputs, Axis { extent, stride }) => {
                 let elements = inputs[0].elements;
