@@ -36,6 +36,7 @@ mod fp8;
 mod indexing;
 mod key_splits;
 mod linear;
+mod linear_loss;
 mod matmul;
 mod moments;
 mod norm;
@@ -72,6 +73,7 @@ pub use extremes::{argmax, argmin, max, min};
 pub use fp8::{Fp8, Scaling, grouped_mm_fp8, linear_fp8, quantise_fp8};
 pub use indexing::*;
 pub use linear::*;
+pub use linear_loss::linear_cross_entropy;
 pub use matmul::*;
 pub use moments::var;
 pub use norm::*;
@@ -88,6 +90,4 @@ pub use routing::{Routing, route};
 pub use sampling::{Sampling, sample};
 pub use softmax::*;
 pub use sort::{argsort, sort, topk};
-pub use training::{
-    AdamW, EmbeddingBackward, Trained, adamw, embedding_backward, linear_cross_entropy,
-};
+pub use training::{AdamW, EmbeddingBackward, Trained, adamw, embedding_backward};

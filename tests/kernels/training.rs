@@ -141,55 +141,59 @@ fn attention_has_gradients_when_it_is_causal_grouped_or_jagged() {
     });
 }
 
+fn check_linear_cross_entropy<T: Float, U: Float + ninetooth::Atomic>(
+    device: &Device,
+    [tokens, vocabulary, hidden]: [usize; 3],
+    tolerance: f64,
+) -> Result<()> {
+    let (x, weight) = (
+        normal::<T>(device, &[tokens, hidden], 1)?,
+        normal::<T>(device, &[vocabulary, hidden], 2)?,
+    );
+    let targets =
+        Vec::from_iter((0..tokens as i32).map(|token| token * 7 % (vocabulary as i32 + 5) - 2));
+    let mut losses = Tensor::empty(device, [tokens])?;
+    let mut dx = Tensor::empty(device, x.shape())?;
+    let mut d_weight = filled::<U>(device, weight.shape(), 1.0)?;
+    let on_device = vector(device, &targets)?;
+    ops::linear_cross_entropy(&x, &weight, &on_device, 0.5, &mut losses, &mut dx, &mut d_weight)?;
+
+    let (inputs, weights) = (values(&x)?, values(&weight)?);
+    let (mut expected, mut of_x, mut of_weight) =
+        (vec![0.0; tokens], vec![0.0; x.len()], vec![1.0; weight.len()]);
+    for (token, &target) in
+        targets.iter().enumerate().filter(|(_, target)| (0..vocabulary as i32).contains(*target))
+    {
+        let row = &inputs[token * hidden..][..hidden];
+        let powers: Vec<_> =
+            weights.chunks(hidden).map(|word| inner_product(row, word).exp()).collect();
+        let total: f64 = powers.iter().sum();
+        expected[token] = (total / powers[target as usize]).ln();
+        for at in 0..weights.len() {
+            let slope =
+                0.5 * (powers[at / hidden] / total - f64::from(at / hidden == target as usize));
+            of_x[token * hidden + at % hidden] += slope * weights[at];
+            of_weight[at] += slope * row[at % hidden];
+        }
+    }
+    assert_near(&losses, &expected, tolerance);
+    assert_near(&dx, &of_x, tolerance);
+    assert_near(&d_weight, &of_weight, tolerance);
+    let wrong =
+        ops::linear_cross_entropy(&x, &x, &on_device, 1.0, &mut losses, &mut dx, &mut d_weight);
+    let shapes = [x.shape(), weight.shape()].map(|shape| format!("{shape:?}"));
+    assert_refused(wrong, ErrorKind::Shape, &[&shapes[0], &shapes[1]]);
+    Ok(())
+}
+
 #[test]
 fn a_linear_cross_entropy_gives_its_losses_and_gradients_over_several_chunks() {
-    on_each_device(|device| {
-        let [tokens, vocabulary, hidden] = [300, 75, 12];
-        let (x, weight) = (
-            normal::<f32>(device, &[tokens, hidden], 1)?,
-            normal::<f32>(device, &[vocabulary, hidden], 2)?,
-        );
-        let targets = Vec::from_iter((0..tokens as i32).map(|token| token * 7 % 80 - 2));
-        let mut losses = Tensor::empty(device, [tokens])?;
-        let mut dx = Tensor::empty(device, x.shape())?;
-        let mut d_weight = filled::<f64>(device, weight.shape(), 1.0)?;
-        let on_device = vector(device, &targets)?;
-        ops::linear_cross_entropy(
-            &x,
-            &weight,
-            &on_device,
-            0.5,
-            &mut losses,
-            &mut dx,
-            &mut d_weight,
-        )?;
+    on_each_device(|device| check_linear_cross_entropy::<f32, f64>(device, [300, 75, 12], 1e-5));
+}
 
-        let (inputs, weights) = (values(&x)?, values(&weight)?);
-        let (mut expected, mut of_x, mut of_weight) =
-            (vec![0.0; tokens], vec![0.0; x.len()], vec![1.0; weight.len()]);
-        for (token, &target) in
-            targets.iter().enumerate().filter(|(_, target)| (0..75).contains(*target))
-        {
-            let row = &inputs[token * hidden..][..hidden];
-            let powers: Vec<_> =
-                weights.chunks(hidden).map(|word| inner_product(row, word).exp()).collect();
-            let total: f64 = powers.iter().sum();
-            expected[token] = (total / powers[target as usize]).ln();
-            for at in 0..weights.len() {
-                let slope =
-                    0.5 * (powers[at / hidden] / total - f64::from(at / hidden == target as usize));
-                of_x[token * hidden + at % hidden] += slope * weights[at];
-                of_weight[at] += slope * row[at % hidden];
-            }
-        }
-        assert_near(&losses, &expected, 1e-5);
-        assert_near(&dx, &of_x, 1e-5);
-        assert_near(&d_weight, &of_weight, 1e-5);
-        let wrong =
-            ops::linear_cross_entropy(&x, &x, &on_device, 1.0, &mut losses, &mut dx, &mut d_weight);
-        assert_refused(wrong, ErrorKind::Shape, &["[300, 12]", "[75, 12]"]);
-        Ok(())
-    });
+#[test]
+fn a_linear_cross_entropy_of_many_words_gives_them_over_ragged_blocks() {
+    on_each_device(|device| check_linear_cross_entropy::<f16, f32>(device, [2100, 300, 16], 1e-2));
 }
 
 #[test]
