@@ -2,9 +2,11 @@
 
 #![allow(clippy::too_many_arguments)]
 
+use ninetooth::Result;
+use ninetooth::arrange::elements;
 use ninetooth::fusion::Symbolic;
 use ninetooth::ops::{self, AdamW, AttentionPass, Sequences, Trained, embedding_backward};
-use ninetooth::{Float, Integer, Result, Tensor, bf16, f16};
+use ninetooth::prelude::*;
 use ninetooth_frameworks::{formulas, rotate};
 use ninetooth_python::add_fusion;
 use pyo3::prelude::*;
@@ -23,6 +25,7 @@ pub fn add_kernels_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
             (q, k, v, result, lse, d_result, query_offsets, key_offsets, most_queries, causal, scale, dq, dk, dv);
         linear_cross_entropy: [x: Float, targets: Index, d_weight: [f16, bf16, f32, f64]]
             (x, weight, targets, scale, d_weight, losses, dx);
+        rescale: [x: Float] (factor, x);
         embedding_backward: [d_out: Float, ids: Index, d_weight: [f16, bf16, f32, f64]] (ids, d_out, d_weight);
         adamw: [values: Float] (values, gradient, mean, mean_square, step, rate, beta_1, beta_2, eps, weight_decay);
     }
@@ -127,6 +130,17 @@ fn linear_cross_entropy<T: Float, I: Integer, U: Float + ninetooth::Atomic>(
     dx: &mut Tensor<T>,
 ) -> Result<()> {
     ops::linear_cross_entropy(x, weight, targets, scale, losses, dx, d_weight)
+}
+
+/// Multiplies in place. The gradient of a loss is often 1, and `x` is then not even read.
+#[kernel]
+fn rescale<T: Float>(#[shape()] factor: &Tensor<T::Acc>, #[shape(..dims)] x: &mut Tensor<T>) {
+    apply(elements(x), |x| {
+        let factor = factor.load();
+        if factor != 1.0 {
+            x.store(x.load().to::<T::Acc>() * factor);
+        }
+    });
 }
 
 fn adamw<T: Float>(

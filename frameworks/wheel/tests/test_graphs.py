@@ -118,3 +118,15 @@ def test_autocast_narrows_products_and_widens_norms(is_compiled):
     expected = F.rms_norm(F.linear(*inputs[:2]), [5], inputs[2])
     results = ((own, torch.autograd.grad(own.sum(), inputs)) for own in (y, expected))
     torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.25, 0.0])
+def test_a_fused_loss_scales_its_gradients_by_its_own(factor):
+    x, weight = (normal(rows, 8).requires_grad_() for rows in (5, 11))
+    targets = torch.tensor([0, 10, -100, 3, 3], device=DEVICE)
+    losses = [
+        ours.linear_cross_entropy_sum(x, weight, targets),
+        F.cross_entropy(F.linear(x, weight), targets, reduction="sum"),
+    ]
+    got, expected = (torch.autograd.grad(loss * factor, (x, weight)) for loss in losses)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._native import kernels
+
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
@@ -20,8 +22,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         dx, d_weight = ctx.saved_tensors
         if torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph():
             return dx * seed, d_weight * seed, None
-        # A copy would be as large as the weight, and `mul_` by a tensor has no vectors.
-        torch._foreach_mul_([dx, d_weight], seed.to(dx.dtype))
+        # A copy would be as large as the weight.
+        for gradient in (dx, d_weight):
+            kernels.rescale(seed, gradient)
         return dx, d_weight, None
 
 
