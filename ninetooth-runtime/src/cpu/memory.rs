@@ -96,30 +96,8 @@ pub fn typed<T: Pod>(bytes: Bytes<'_>) -> &[Cell<T>] {
 #[inline]
 pub fn copy_cells<T: Pod>(to: &[Cell<T>], from: &[Cell<T>]) {
     let count = to.len().min(from.len());
-    let (from, to, bytes) =
-        (from.as_ptr().cast::<u8>(), to.as_ptr().cast_mut().cast::<u8>(), count * size_of::<T>());
     // SAFETY: both have that many, and cells may be written.
-    unsafe {
-        match bytes {
-            16..32 => copy_ends::<16>(to, from, bytes),
-            32..=64 => copy_ends::<32>(to, from, bytes),
-            _ => ptr::copy(from, to, bytes),
-        }
-    }
-}
-
-/// Copies a short run as its two ends, which may overlap. A call of `memmove` would take longer than the copy.
-///
-/// # Safety
-/// Both have so many bytes, which are from `HALF` to twice that.
-#[inline(always)]
-unsafe fn copy_ends<const HALF: usize>(to: *mut u8, from: *const u8, bytes: usize) {
-    let starts = [0, bytes - HALF];
-    // SAFETY: as the caller promises.
-    unsafe {
-        let ends = starts.map(|start| from.add(start).cast::<[u8; HALF]>().read());
-        (0..2).for_each(|end| to.add(starts[end]).cast::<[u8; HALF]>().write(ends[end]));
-    }
+    unsafe { ptr::copy(from.as_ptr().cast::<T>(), to.as_ptr().cast_mut().cast(), count) }
 }
 
 /// The bits of one element of `size` bytes.
