@@ -1,5 +1,5 @@
 //! All that happens to the heads between their projection and attention, as one kernel. At one token for each step, the
-//! four launches of `rms_norm`, `rope_at` and `kv_cache_append` would cost more than their work.
+//! separate launches of `rms_norm`, `rope_at` and `kv_cache_append` would cost more than their work.
 
 use ninetooth::prelude::*;
 
@@ -7,9 +7,7 @@ use ninetooth::prelude::*;
 /// writes the keys and the values to their token's slot of the cache.
 #[kernel]
 pub fn rotate_and_cache<T: Float>(
-    #[shape(tokens, const key_heads, const group, 2 * half)] q: &Tensor<T>,
-    #[shape(tokens, key_heads, 2 * half)] k: &Tensor<T>,
-    #[shape(tokens, key_heads, 2 * half)] v: &Tensor<T>,
+    #[shape(tokens, key_heads * (group + 2), 2 * half)] qkv: &Tensor<T>,
     #[shape(2 * half)] q_norm: Option<&Tensor<T>>,
     #[shape(2 * half)] k_norm: Option<&Tensor<T>>,
     eps: f32,
@@ -18,7 +16,7 @@ pub fn rotate_and_cache<T: Float>(
     #[shape(length, half)] cos: &Tensor<f32>,
     #[constexpr] pairs_neighbours: bool,
     #[shape(tokens)] slots: &Tensor<i32>,
-    #[shape(tokens, key_heads, group, 2 * half)] rotated_q: &mut Tensor<T>,
+    #[shape(tokens, const key_heads, const group, 2 * half)] rotated_q: &mut Tensor<T>,
     #[shape(room, key_heads, 2 * half)] keys: &mut Tensor<T>,
     #[shape(room, key_heads, 2 * half)] values: &mut Tensor<T>,
 ) {
@@ -36,6 +34,9 @@ pub fn rotate_and_cache<T: Float>(
         });
         [pair[0] * cos - pair[1] * sin, pair[0] * sin + pair[1] * cos]
     };
+    let heads = key_heads * group;
+    let q = qkv.slice(1, ..heads).unflatten(1, (key_heads, group));
+    let [k, v] = [0, 1].map(|at| qkv.slice(1, heads..).unflatten(1, (2, key_heads)).index(1, at));
     let [keys, values] = [keys, values].map(|cache| cache.lookup(0, slots).unsqueeze(2));
     let [q, k] = [q, k.unsqueeze(2)].map(|x| paired(x, pairs_neighbours).map(by_key_head));
     let [rotated_q, keys] = [rotated_q, keys].map(|x| paired(x, pairs_neighbours).map(by_key_head));

@@ -115,15 +115,10 @@ impl<'a, T: Float> Model<'a, T> {
             config.head_size(),
         ];
         let qkv = layer.qkv.apply(x)?.reshape([count, heads + 2 * key_heads, dim])?;
-        let (q, kv) = qkv.split_at(1, heads)?;
-        let (k, v) = kv.split_at(1, key_heads)?;
-        let q = q.reshape([count, key_heads, heads / key_heads, dim])?;
-        let mut rotated_q = Tensor::empty(x.device(), q.shape())?;
+        let mut rotated_q = Tensor::empty(x.device(), [count, key_heads, heads / key_heads, dim])?;
         let norm = |which: usize| layer.head_norms.as_ref().map(|norms| &norms[which]);
         rotate_and_cache(
-            &q,
-            &k,
-            &v,
+            &qkv,
             norm(0),
             norm(1),
             config.rms_norm_eps,
