@@ -3,7 +3,7 @@
 
 use ninetooth::prelude::*;
 
-/// Normalises the queries and the keys if they have weights for that, rotates both by their token's position, and
+/// Normalises the queries and the keys if they have weights for that, rotates both by their token's angles, and
 /// writes the keys and the values to their token's slot of the cache.
 #[kernel]
 pub fn rotate_and_cache<T: Float>(
@@ -11,9 +11,8 @@ pub fn rotate_and_cache<T: Float>(
     #[shape(2 * half)] q_norm: Option<&Tensor<T>>,
     #[shape(2 * half)] k_norm: Option<&Tensor<T>>,
     eps: f32,
-    #[shape(tokens)] positions: &Tensor<i32>,
-    #[shape(length, const half)] sin: &Tensor<f32>,
-    #[shape(length, half)] cos: &Tensor<f32>,
+    #[shape(tokens, const half)] sin: &Tensor<f32>,
+    #[shape(tokens, half)] cos: &Tensor<f32>,
     #[constexpr] pairs_neighbours: bool,
     #[shape(tokens)] slots: &Tensor<i32>,
     #[shape(tokens, const key_heads, const group, 2 * half)] rotated_q: &mut Tensor<T>,
@@ -28,10 +27,8 @@ pub fn rotate_and_cache<T: Float>(
             let weights = paired(norm, pairs_neighbours).map(|weights| weights.load().to::<f32>());
             pair = [0, 1].map(|side| pair[side] * factor * weights[side]);
         }
-        let [sin, cos] = [sin, cos].map(|table| {
-            let of_tokens = by_key_head(table.lookup(0, positions).unsqueeze(1).unsqueeze(1));
-            of_tokens.at((program_id(0), 0)).load()
-        });
+        let [sin, cos] = [sin, cos]
+            .map(|x| by_key_head(x.unsqueeze(1).unsqueeze(1)).at((program_id(0), 0)).load());
         [pair[0] * cos - pair[1] * sin, pair[0] * sin + pair[1] * cos]
     };
     let heads = key_heads * group;

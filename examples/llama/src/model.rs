@@ -14,9 +14,6 @@ const PAGE: usize = 16;
 pub struct Model<'a, T: Float> {
     config: &'a Config,
     parameters: Parameters<T>,
-    /// The tables of rope, with a row for each position.
-    sin: Tensor<f32>,
-    cos: Tensor<f32>,
     /// The keys and the values of each layer, each `[slots, heads, dim]`.
     caches: Vec<[Tensor<T>; 2]>,
     table: Tensor<i32>,
@@ -35,14 +32,16 @@ pub struct Batch {
     pub offsets: Option<Tensor<i32>>,
 }
 
+/// The rotations of rope for each token, which all layers share.
 #[kernel]
 fn angles(
+    #[shape(n)] positions: &Tensor<i32>,
     #[shape(pairs)] frequencies: &Tensor<f32>,
     #[shape(n, pairs)] sin: &mut Tensor<f32>,
     #[shape(n, pairs)] cos: &mut Tensor<f32>,
 ) {
     apply((sin.tile((1, ..)), cos.tile((1, ..))), |sin, cos| {
-        let angle = program_id(0).to::<f32>() * frequencies.load();
+        let angle = positions.at(program_id(0)).load().to::<f32>() * frequencies.load();
         sin.store(angle.sin());
         cos.store(angle.cos());
     });
@@ -70,10 +69,7 @@ impl<'a, T: Float> Model<'a, T> {
         let pages = first_slots.iter().flat_map(|first| (first / PAGE..).take(most_pages));
         let pages: Vec<_> = pages.map(|page| page as i32).collect();
         let table = Tensor::from_slice(device, [capacities.len(), most_pages], &pages)?;
-        let mut sin = Tensor::empty(device, [longest, config.head_size() / 2])?;
-        let mut cos = Tensor::empty(device, sin.shape())?;
-        angles(&parameters.frequencies, &mut sin, &mut cos)?;
-        Ok(Model { config, parameters, sin, cos, caches, table, first_slots })
+        Ok(Model { config, parameters, caches, table, first_slots })
     }
 
     pub fn device(&self) -> &Device {
@@ -82,13 +78,16 @@ impl<'a, T: Float> Model<'a, T> {
 
     /// The last hidden state of each token, normalised.
     pub fn forward(&self, batch: &Batch) -> Result<Tensor<T>> {
-        let Parameters { embedding, layers, last_norm, .. } = &self.parameters;
+        let Parameters { embedding, frequencies, layers, last_norm, .. } = &self.parameters;
         let eps = self.config.rms_norm_eps;
+        let mut sin = Tensor::empty(self.device(), [batch.tokens.len(), frequencies.len()])?;
+        let mut cos = Tensor::empty(self.device(), sin.shape())?;
+        angles(&batch.positions, frequencies, &mut sin, &mut cos)?;
         let mut residual = alloc::embedding(embedding, &batch.tokens)?;
         let mut x = alloc::rms_norm(&residual, &layers[0].attention_norm, eps)?;
         let next_norms = layers[1..].iter().map(|next| &next.attention_norm).chain([last_norm]);
         for ((layer, cache), next_norm) in layers.iter().zip(&self.caches).zip(next_norms) {
-            x = self.attend(&x, layer, cache, batch)?;
+            x = self.attend(&x, layer, cache, [&sin, &cos], batch)?;
             ops::fused_add_rms_norm(&mut x, &mut residual, &layer.mlp_norm, eps)?;
             x = layer.mlp.apply(&x)?;
             ops::fused_add_rms_norm(&mut x, &mut residual, next_norm, eps)?;
@@ -105,6 +104,7 @@ impl<'a, T: Float> Model<'a, T> {
         x: &Tensor<T>,
         layer: &Layer<T>,
         [keys, values]: &[Tensor<T>; 2],
+        [sin, cos]: [&Tensor<f32>; 2],
         batch: &Batch,
     ) -> Result<Tensor<T>> {
         let config = self.config;
@@ -122,9 +122,8 @@ impl<'a, T: Float> Model<'a, T> {
             norm(0),
             norm(1),
             config.rms_norm_eps,
-            &batch.positions,
-            &self.sin,
-            &self.cos,
+            sin,
+            cos,
             config.pairs_neighbours,
             &batch.slots,
             &mut rotated_q,
