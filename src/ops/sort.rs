@@ -71,7 +71,8 @@ fn precedes<T: Number>(a: Tile<T>, b: Tile<T>, descending: bool) -> Tile<bool> {
 /// `I` must hold `2 * run`.
 ///
 /// Each row of a tile makes a stretch of the result. A binary search finds where in the two runs that begins, as in Odeh,
-/// Green and others' Merge Path, and it then takes the earlier of their next elements, again and again.
+/// Green and others' Merge Path, and it then takes the earlier of their next elements, again and again. Before that, all
+/// rows together search for the start of the first, in far fewer steps.
 #[kernel]
 fn merge_runs<T: Number, I: Integer>(
     #[shape(..batch, n)] x: &Tensor<T>,
@@ -91,19 +92,29 @@ fn merge_runs<T: Number, I: Integer>(
         let (row, pair) = (program_id(0), program_id(1) * block / (2 * run));
         let runs = x.allow_out_of_range().flatten(..-1).index(0, row).tile(run);
         let [first, second] = [0, 1].map(|side| runs.at(2 * pair + side));
-        let start = arange(stretches).unsqueeze(1) * pieces * PIECE
-            + (program_id(1) * block - pair * 2 * run);
-        let start = start.wrap::<I>();
+        let stretch = arange(stretches).unsqueeze(1).wrap::<I>();
+        let first_start = (program_id(1) * block - pair * 2 * run).to::<I>();
+        let start = first_start + stretch * (pieces * PIECE);
 
         // Of equal elements, those of the first run come first.
         let first_wins =
             |a: Tile<T>, b: Tile<T>| a.exists() & !precedes(b, a, descending).or(false);
-        let mut i = zeros::<I>(start.shape());
-        let mut step = run.to::<I>();
+        // Whether so many elements of the first run come before a place in the result.
+        let come_before = |count: Tile<I>, place: Tile<I>| {
+            count.le(place)
+                & first_wins(first.at(count - 1).load(), second.at(place - count).load())
+        };
+        let mut least = zeros::<I>((1, 1));
+        let mut span = run.to::<I>();
+        while span > 1 {
+            span = (span / stretches).max(1);
+            let are_before = come_before(least + (stretch + 1) * span, first_start);
+            least += are_before.to::<i32>().sum(0).to::<I>() * span;
+        }
+        let mut i = least.broadcast(start.shape());
+        let mut step = (block / 2).to::<I>();
         while step > 0 {
-            let more = i + step;
-            let is_taken = first_wins(first.at(more - 1).load(), second.at(start - more).load());
-            i = select((more <= start) & is_taken, more, i);
+            i = select(come_before(i + step, start), i + step, i);
             step >>= 1;
         }
 
