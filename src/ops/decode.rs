@@ -2,7 +2,7 @@
 
 use super::attention::{Attention, Scores};
 use super::key_splits::{Parts, own_blocks};
-use super::online_softmax::{Scale, online_softmax};
+use super::online_softmax::{Scale, Sums, online_softmax, online_softmax_with};
 use crate::Result;
 use crate::arrange::{broadcast, head_width, matrices};
 use crate::prelude::*;
@@ -170,7 +170,14 @@ pub fn mla_decode<T: Float, I: Integer>(
                 scores + dot(rope_q.or(0.0), rope_keys.at(j).load().or(0.0).transpose())
             };
             let blocks = own_blocks(values.size(0), splits);
-            let part = online_softmax(q, (values, values), blocks, scale(), with_rope);
+            let part = online_softmax_with(
+                Sums::AtTheEnd,
+                q,
+                (values, values),
+                blocks,
+                scale(),
+                with_rope,
+            );
             if splits == 1 {
                 whole.store(part.mean);
             } else {
