@@ -4,7 +4,8 @@
     python3 from_python.py [workloads.json --ninetooth COMMAND]
 
 The host's time is the least of 7 batches of calls on 8 elements. Without a GPU that includes the
-kernel. The kernels' times are by the method of peers.py, with the same cache on both sides.
+kernel. The kernels' times are by the method of peers.py, with the same cache on both sides,
+and with graphs of a millisecond or more.
 """
 
 import argparse
@@ -23,6 +24,9 @@ from ninetooth import ops
 from turns import ask
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+# A replay's time includes its start, which takes microseconds longer from Python.
+GRAPH_MICROSECONDS = 1000
 
 
 def host_microseconds(call: Callable[[], object]) -> float:
@@ -59,21 +63,22 @@ def kernel_times(workloads: Path, command: str) -> None:
         "causal_attention": functools.partial(ops.attention, causal=True),
         "fatrelu_and_mul": functools.partial(ops.fatrelu_and_mul, threshold=0.5),
     }
-    turns = [command, "bench", str(workloads), "--turns"]
-    with subprocess.Popen(turns, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as rust:
-        for number, workload in enumerate(json.loads(workloads.read_bytes())):
-            op, dtype = workload["op"], DTYPES[workload["dtype"]]
-            shapes, _, _ = describe(op, workload["shape"])
-            run = special.get(op) or getattr(ops, op)
-            sets = [[torch.randn(shape, device=DEVICE, dtype=dtype) for shape in shapes]]
-            size = run(*sets[0]).nbytes + sum(x.nbytes for x in sets[0])
-            count = min(32, max(2, math.ceil(ROTATION_BYTES / size)))
-            sets += [[torch.randn_like(x) for x in sets[0]] for _ in range(count - 1)]
-            rounds = [(microseconds(run, sets), ask(rust, number)) for _ in range(ROUNDS)]
-            in_python, in_rust = (statistics.median(times) for times in zip(*rounds, strict=True))
-            print(
-                *workload.values(), f"PyTorch {in_python:.2f} us, Rust {in_rust:.2f} us", flush=True
-            )
+    for number, workload in enumerate(json.loads(workloads.read_bytes())):
+        op, dtype = workload["op"], DTYPES[workload["dtype"]]
+        shapes, _, _ = describe(op, workload["shape"])
+        run = special.get(op) or getattr(ops, op)
+        sets = [[torch.randn(shape, device=DEVICE, dtype=dtype) for shape in shapes]]
+        size = run(*sets[0]).nbytes + sum(x.nbytes for x in sets[0])
+        count = min(32, max(2, math.ceil(ROTATION_BYTES / size)))
+        sets += [[torch.randn_like(x) for x in sets[0]] for _ in range(count - 1)]
+        launches = max(32, math.ceil(GRAPH_MICROSECONDS / microseconds(run, sets)))
+        turns = [command, "bench", str(workloads), "--turns", "--launches", str(launches)]
+        with subprocess.Popen(
+            turns, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as rust:
+            rounds = [(microseconds(run, sets, launches), ask(rust, number)) for _ in range(ROUNDS)]
+        in_python, in_rust = (statistics.median(times) for times in zip(*rounds, strict=True))
+        print(*workload.values(), f"PyTorch {in_python:.3f} us, Rust {in_rust:.3f} us", flush=True)
 
 
 def main() -> None:

@@ -41,11 +41,11 @@ ROTATION_BYTES = 256 << 20
 ROUNDS = 3
 
 
-def microseconds(run: Run, sets: Sequence[Sequence[Tensor]]) -> float:
-    """The median time of one launch, replayed from a graph."""
+def microseconds(run: Run, sets: Sequence[Sequence[Tensor]], launches: int = 32) -> float:
+    """The median time of one launch, replayed from a graph of so many or more."""
     run(*sets[0])
     torch.cuda.synchronize()
-    launches = len(sets) * math.ceil(32 / len(sets))
+    launches = len(sets) * math.ceil(launches / len(sets))
     graph, outputs = torch.cuda.CUDAGraph(), {}
     with torch.cuda.graph(graph):
         for index in range(launches):

@@ -16,8 +16,12 @@ use serde_json::{Value, json};
 
 use crate::files::{Output, read_json};
 use crate::sample::random_tensor;
+use timing::Method;
 use trial::{Task, Trial};
 use workload::Workload;
+
+/// The least launches in a graph, as in `benches/peers.py`.
+const USUAL_LAUNCHES: u16 = 32;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,9 +49,19 @@ pub struct Options {
     /// Time ordinary calls on one set of tensors, in place of a replayed graph
     #[arg(long)]
     eager: bool,
+    /// The least launches in a graph. More of them hide the time that a replay takes to start
+    #[arg(long, value_name = "N", default_value_t = USUAL_LAUNCHES, conflicts_with = "eager")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=4096))]
+    launches: u16,
     /// The CPU's threads. By default, one for each core
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
+}
+
+impl Options {
+    fn method(&self) -> Method {
+        if self.eager { Method::Eager } else { Method::Replayed { launches: self.launches.into() } }
+    }
 }
 
 pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
@@ -89,7 +103,7 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
     let mut rows = Vec::new();
     let mut failures = 0;
     for task in tasks {
-        match measure(&task, &device, options.eager) {
+        match measure(&task, &device, options.method()) {
             Ok((line, row)) => {
                 writeln!(out, "{line}")?;
                 rows.push(row);
@@ -110,8 +124,8 @@ pub fn main(options: &Options, out: &mut dyn Write) -> Result<()> {
 }
 
 /// Times a task, and gives its line of the output and its row of the report.
-fn measure(task: &Task<'_>, device: &Device, is_eager: bool) -> Result<(String, Value)> {
-    let mut trial = task.prepare(device, is_eager, None)?;
+fn measure(task: &Task<'_>, device: &Device, method: Method) -> Result<(String, Value)> {
+    let mut trial = task.prepare(device, method, None)?;
     let micros = trial.time(device)?;
     let rate = match trial.flops {
         0 => format!("{:.3} TB/s", trial.bytes as f64 / micros / 1e6),
@@ -143,7 +157,7 @@ fn serve(
         let trial = match last.take().filter(|(known, _)| *known == number) {
             Some((_, trial)) => trial,
             None => task
-                .prepare(device, options.eager, options.save.as_deref())
+                .prepare(device, options.method(), options.save.as_deref())
                 .with_context(|| task.workload.to_string())?,
         };
         writeln!(out, "{:.2}", last.insert((number, trial)).1.time(device)?)?;
@@ -158,6 +172,8 @@ fn copy_rate(device: &Device) -> Result<f64> {
         random_tensor::<f32>(device, &[if device.is_cpu() { 1 << 22 } else { 1 << 28 }], 0)?;
     let mut target = ops::alloc::neg(&source)?;
     Ok(8.0 * source.len() as f64
-        / timing::replayed(device, 1, |_| Ok(ops::neg(&source, &mut target)?))?
+        / timing::replayed(device, 1, USUAL_LAUNCHES.into(), |_| {
+            Ok(ops::neg(&source, &mut target)?)
+        })?
         / 1e6)
 }

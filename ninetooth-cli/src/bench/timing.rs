@@ -13,14 +13,21 @@ const EAGER_TIME: Duration = Duration::from_millis(20);
 const BATCH_TIME: Duration = Duration::from_micros(200);
 const LEAST_BATCHES: usize = 3;
 
-/// The method of `benches/peers.py`: a graph of 32 or more launches that rotates over the sets of
+#[derive(Clone, Copy)]
+pub enum Method {
+    Eager,
+    Replayed { launches: usize },
+}
+
+/// The method of `benches/peers.py`: a graph of so many or more launches that rotates over the sets of
 /// inputs and outputs, three replays to warm up, and the median of 15 more.
 pub fn replayed(
     device: &Device,
     sets: usize,
+    launches: usize,
     mut launch: impl FnMut(usize) -> Result<()>,
 ) -> Result<f64> {
-    let launches = sets * 32usize.div_ceil(sets);
+    let launches = sets * launches.div_ceil(sets);
     let mut outcome = Ok(());
     let graph = device.record(|| {
         outcome = (0..launches).try_for_each(|index| launch(index % sets));

@@ -6,8 +6,9 @@ use anyhow::{Result, ensure};
 use ninetooth::{AnyTensor, DType, Device};
 
 use super::check::Reference;
+use super::rows;
+use super::timing::{self, Method};
 use super::workload::{Workload, distinct_bytes};
-use super::{rows, timing};
 use crate::files::Output;
 use crate::npy;
 use crate::operators::{self, Invocation, Operator};
@@ -29,7 +30,7 @@ pub struct Task<'a> {
 /// The tensors to time a task on.
 pub struct Trial<'a> {
     sets: Vec<Set<'a>>,
-    is_eager: bool,
+    method: Method,
     /// The memory traffic and the arithmetic of one launch.
     pub bytes: usize,
     pub flops: usize,
@@ -70,7 +71,7 @@ impl<'a> Task<'a> {
     pub fn prepare(
         &self,
         device: &Device,
-        is_eager: bool,
+        method: Method,
         folder: Option<&Path>,
     ) -> Result<Trial<'_>> {
         let mut first = self.set(device, 0)?;
@@ -85,13 +86,16 @@ impl<'a> Task<'a> {
         }
         let arrays = first.inputs.iter().chain(&first.call.outputs);
         let bytes = arrays.map(distinct_bytes).sum::<usize>();
-        let count = if is_eager { 1 } else { ROTATION_BYTES.div_ceil(bytes.max(1)).clamp(2, 32) };
+        let count = match method {
+            Method::Eager => 1,
+            Method::Replayed { .. } => ROTATION_BYTES.div_ceil(bytes.max(1)).clamp(2, 32),
+        };
         let mut sets = vec![first];
         for number in 1..count {
             sets.push(self.set(device, number)?);
             sets[number].run()?;
         }
-        Ok(Trial { sets, is_eager, bytes, flops })
+        Ok(Trial { sets, method, bytes, flops })
     }
 
     fn set(&self, device: &Device, number: usize) -> Result<Set<'_>> {
@@ -106,9 +110,11 @@ impl<'a> Task<'a> {
 impl Trial<'_> {
     /// The time of one launch, in microseconds.
     pub fn time(&mut self, device: &Device) -> Result<f64> {
-        match self.is_eager {
-            true => timing::eager(device, || self.sets[0].run()),
-            false => timing::replayed(device, self.sets.len(), |set| self.sets[set].run()),
+        match self.method {
+            Method::Eager => timing::eager(device, || self.sets[0].run()),
+            Method::Replayed { launches } => {
+                timing::replayed(device, self.sets.len(), launches, |set| self.sets[set].run())
+            }
         }
     }
 }

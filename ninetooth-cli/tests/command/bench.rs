@@ -34,6 +34,11 @@ fn bench_checks_times_and_names_what_it_lacks() {
         (&json!("silu_and_mul"), &json!(720), &json!(0))
     );
     place.fails("bench workloads.json --only sofmax", &["sofmax"]);
+    for (launches, status) in [(40, 0), (0, 2), (4097, 2)] {
+        let mut bench =
+            place.command(&format!("bench workloads.json --only add --launches {launches}"));
+        assert_eq!(bench.output().unwrap().status.code(), Some(status));
+    }
     fs::write(place.path("workloads.json"), json!([row("rope", &[4])]).to_string()).unwrap();
     place.fails("bench workloads.json", &["[batch, seq, heads, dim]"]);
 }
