@@ -1,8 +1,9 @@
-//! Prefetches for later blocks and later iterations. The simulator fails on one that leaves its tensor.
+//! Prefetches for the first tiles, later blocks and later iterations. The simulator fails on one that leaves its tensor.
 
 use ninetooth::ops;
 use ninetooth::prelude::*;
 
+use crate::products::{Mm, config};
 use crate::support::*;
 
 #[test]
@@ -77,5 +78,37 @@ fn a_kernel_computes_its_first_address_before_it_waits_unless_it_has_many_guards
         let before_load = after_wait.split_once("ld.global").unwrap().0;
         assert_eq!(!before_load.contains("mad."), is_delayed, "{before_load}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_product_prefetches_ragged_weights_with_and_without_split_k() {
+    on_each_device(|device| {
+        let shape @ [m, n, k] = [3, 136, 200];
+        let (a, b) = (digits::<f16>(device, &[m, k], 1)?, digits::<f16>(device, &[k, n], 2)?);
+        let expected = multiplied(&values(&a)?, &values(&b)?, shape);
+        for splits in [1, 2] {
+            let mut c = Tensor::<f32>::zeros(device, [m, n])?;
+            let pinned = config([16, 128, 64, 4, 2, 1]).with("splits", splits);
+            Mm::call(&a, &b, &mut c).pin(&pinned).launch()?;
+            assert_same(&c, expected.iter().copied());
+        }
+        Ok(())
+    });
+}
+
+/// Nothing may be loaded before the wait, so weights that a table chooses cannot be prefetched.
+#[test]
+fn producers_prefetch_before_they_wait_if_they_need_no_load_for_it() -> ninetooth::Result<()> {
+    let device = Device::offline("sm_90a")?;
+    let x = Tensor::<bf16>::empty(&device, [1, 4096])?;
+    ops::alloc::linear(&x, &Tensor::empty(&device, [14336, 4096])?, None)?;
+    let experts = Tensor::empty(&device, [8, 14336, 4096])?;
+    ops::alloc::grouped_mm(&x, &experts, &Tensor::<i32>::empty(&device, [9])?)?;
+    let [dense, grouped] = &device.take_ptx()[..] else { panic!("there should be two modules") };
+    let before_wait = dense.split_once("griddepcontrol.wait").unwrap().0;
+    assert!(before_wait.contains("cp.async.bulk.prefetch.tensor"), "{before_wait}");
+    assert!(!before_wait.contains("ld.global") && !before_wait.contains("cp.async.bulk.tensor"));
+    assert!(!grouped.contains("bulk.prefetch"));
     Ok(())
 }

@@ -26,7 +26,7 @@ pub fn mm<T: Number, U: Number>(
     });
 }
 
-fn config([bm, bn, bk, warps, stages, cluster]: [usize; 6]) -> Config {
+pub fn config([bm, bn, bk, warps, stages, cluster]: [usize; 6]) -> Config {
     let blocks = Config::new().with("bm", bm).with("bn", bn).with("bk", bk);
     blocks.with("warps", warps).with("stages", stages).with("cluster", cluster)
 }

@@ -224,6 +224,7 @@ fn transfer(name: &str, words: &mut Vec<&str>) -> Option<Transfer> {
         ["cp", _, "wait_all"] => CpAsyncWaitAll,
         ["cp", _, "bulk", "commit_group"] => BulkCommitGroup,
         ["cp", _, "bulk", "wait_group", _] => BulkWaitGroupRead(number()?),
+        ["cp", _, "bulk", "prefetch", ..] => TmaPrefetch,
         ["cp", _, "bulk", _, _, "global", ..] => {
             words.rotate_right(1);
             TmaStore

@@ -9,7 +9,7 @@ use super::tile::{ThreadGroup, TileEmitter};
 use super::tile_scheduler::Progress;
 use super::tma::TmaLoad;
 use super::walk::Walker;
-use super::{Emitted, launch};
+use super::{Emitted, launch, prefetch};
 use crate::gpu::plan::smem::Temporaries;
 use crate::gpu::plan::{KernelPlan, PRODUCER_WARPS, Pipeline, Role, Step};
 use crate::gpu::thread::Operand::Immediate;
@@ -148,11 +148,15 @@ fn each_program<'a>(
 ) {
     let progress = Progress::prepare(&mut tile.emitter, plan);
     let mut walker = Walker::new(tile, plan, side, ping_pong);
-    launch::wait_for_previous(walker.tile, |_| {});
+    let cursor = progress.start(&mut walker.tile.emitter);
+    launch::wait_for_previous(walker.tile, |tile| {
+        if side == Side::Producer {
+            prefetch::first_iterations(tile, plan, &cursor);
+        }
+    });
     if side == Side::Producer {
         launch::release_next(walker.tile);
     }
-    let cursor = progress.start(&mut walker.tile.emitter);
     let again = walker.tile.emitter.label();
     walker.tile.emitter.mark(Opcode::Label(again));
     walker.tile.start_repeating();

@@ -3,7 +3,9 @@
 use rustc_hash::FxHashSet;
 
 use super::tile::{TileEmitter, Vector};
-use crate::gpu::plan::{Prefetch, When};
+use super::tile_scheduler::Cursor;
+use super::tma::TmaLoad;
+use crate::gpu::plan::{KernelPlan, Prefetch, When};
 use crate::gpu::thread::*;
 use crate::ir::{Op, Statement, StatementId};
 use crate::symbolic::{Expr, Symbol, Var};
@@ -32,7 +34,7 @@ pub fn at_start(tile: &mut TileEmitter<'_>, prefetches: &[Prefetch], index: &Exp
                     _ => None,
                 });
             }
-            When::IterationsAhead(..) => {}
+            When::IterationsAhead(..) | When::FirstIterations { .. } => {}
         }
     }
 }
@@ -49,6 +51,46 @@ pub fn in_loop(tile: &mut TileEmitter<'_>, prefetches: &[Prefetch], statement: &
                 (symbol.var == Var::Counter(*counter)).then(|| later.clone())
             });
         }
+    }
+}
+
+/// Those that the producers make first.
+pub fn first_iterations(tile: &mut TileEmitter<'_>, plan: &KernelPlan, cursor: &Cursor<'_>) {
+    const WORD: Type = Type::Unsigned(32);
+    let statements = tile.program.function.statements_by_id();
+    for Prefetch { loads, when } in &plan.prefetches {
+        let When::FirstIterations { of_loop, readers, bytes } = when else { continue };
+        let Op::For { counter, start, end, .. } = &statements[of_loop].op else { continue };
+        let loads: Vec<_> =
+            plan.schedule.pipelined_loads().filter(|it| loads.contains(&it.statement)).collect();
+        let [again, done] = [(); 2].map(|()| tile.emitter.label());
+        let is_unshared = tile.test(&(-readers + 1));
+        tile.emitter.branch_unless(is_unshared, done);
+        tile.region(|tile| {
+            cursor.locate(tile);
+            let ty = tile.index_type([start, end]);
+            let [first, limit] = [start, end].map(|bound| tile.uniform(bound, ty));
+            let emitter = &mut tile.emitter;
+            let blocks = emitter.special(Special::BlockCount);
+            let step = emitter.indexed(ZERO, blocks, loads.iter().map(|it| it.layout.bytes).sum());
+            let (index, asked) =
+                (emitter.variable(ty.class(), first), emitter.variable(Class::B32, step));
+            emitter.mark(Opcode::Label(again));
+            let is_over = emitter.compare(Comparison::LessEqual, ty, limit, index.into());
+            emitter.branch_if(is_over, done);
+            let bytes = Operand::Immediate(*bytes as u64);
+            let is_enough = emitter.compare(Comparison::Less, WORD, bytes, asked.into());
+            emitter.branch_if(is_enough, done);
+            tile.bind_index(Var::Counter(*counter), index.into(), ty);
+            for load in loads.iter().filter_map(|load| TmaLoad::new(load, &plan.outline)) {
+                load.prefetch(tile);
+            }
+            let emitter = &mut tile.emitter;
+            emitter.emit(TRUE, Opcode::Add, ty, &[index], &[index.into(), Operand::Immediate(1)]);
+            emitter.emit(TRUE, Opcode::Add, WORD, &[asked], &[asked.into(), step]);
+            emitter.branch_if(TRUE, again);
+        });
+        tile.emitter.mark(Opcode::Label(done));
     }
 }
 

@@ -157,6 +157,22 @@ impl<'a> TmaLoad<'a> {
         tile.emitter.transfer(issuer, Transfer::PrefetchTensorMap, &[map]);
     }
 
+    /// Asks the L2 cache for the whole tile.
+    pub fn prefetch(&self, tile: &mut TileEmitter<'_>) {
+        let (start, exists) = tile_start(tile, self.access);
+        let (map, issuer) = (self.whole_map(tile), is_issuer(tile, self.outline));
+        let emitter = &mut tile.emitter;
+        let guard = emitter.and(issuer, exists);
+        for first_row in (0..self.layout.rows()).step_by(self.box_rows) {
+            let row = emitter.offset(start[1], first_row);
+            for panel in 0..self.layout.panels {
+                let column = emitter.offset(start[0], panel * self.layout.columns());
+                let sources = [&[map, column, row][..], &start[2..]].concat();
+                emitter.transfer(guard, Transfer::TmaPrefetch, &sources);
+            }
+        }
+    }
+
     /// Starts the load, and gives how many rows will arrive, over all panels.
     pub fn issue(&self, tile: &mut TileEmitter<'_>, to: Destination) -> Operand {
         let all_rows = Immediate((self.layout.panels * self.layout.rows()) as u64);

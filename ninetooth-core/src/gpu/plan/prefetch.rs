@@ -4,16 +4,23 @@
 //! The first blocks ask for their own tiles while the launch before may still be running. If the config says so, each
 //! block also asks for those of a later block, and each iteration for those of a later one. That keeps memory busy
 //! where so few blocks fit a multiprocessor that all may be computing at once.
+//!
+//! Producers ask, through TMA, for the first iterations of the loads that no other program makes. Such a kernel, as a
+//! product with few rows, is bound by memory, which would otherwise idle until the launches before it had ended.
 
 use super::layouts::{AccessLayout, Layouts};
+use super::pipelines::Pipeline;
 use super::schedule::Schedule;
 use crate::ir::{Block, Home, Op, Program, Statement, StatementId, Storage, named_values};
-use crate::symbolic::Var;
+use crate::symbolic::{Expr, Var};
 use crate::target::Feature;
 
 /// The most bytes that a launch prefetches early. Its later blocks start too late to gain by it, and what the
 /// launch before has yet to write is fetched for nothing.
 const MAX_EARLY_BYTES: usize = 8 << 20;
+
+/// The same for producers. TMA works in order, so more would hold up their first loads.
+const MAX_EARLY_TMA_BYTES: usize = 6 << 20;
 
 /// The most prefetches of one thread for one load: early, and ahead.
 const MAX_EARLY_VECTORS: usize = 8;
@@ -27,7 +34,6 @@ pub struct Prefetch {
     pub when: When,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum When {
     /// So many of the first blocks make it for themselves.
     Early { blocks: usize },
@@ -35,12 +41,15 @@ pub enum When {
     BlocksAhead(usize),
     /// Each iteration of a loop makes it for the one so many after it.
     IterationsAhead(StatementId, usize),
+    /// Each block's producers make it early, for the first iterations of a loop in its first program, until all blocks
+    /// together have asked for `bytes`. They do so only if `readers`, the programs that load each tile, is 1.
+    FirstIterations { of_loop: StatementId, readers: Expr, bytes: usize },
 }
 
 /// The prefetches of a program that looks so many steps ahead.
 pub(super) fn plan(schedule: &Schedule, layouts: &Layouts, steps: usize) -> Vec<Prefetch> {
     if schedule.is_warp_specialised() {
-        return Vec::new();
+        return first_iterations(schedule).unwrap_or_default();
     }
     let program = &schedule.program;
     let within = |most: usize, mut loads: Vec<&Statement>| {
@@ -73,6 +82,42 @@ pub(super) fn plan(schedule: &Schedule, layouts: &Layouts, steps: usize) -> Vec<
             Some(Prefetch { loads, when })
         });
     early.chain(ahead).collect()
+}
+
+/// The prefetches of producers. Chains are left alone, since the programs of attention nearly always share their keys.
+fn first_iterations(schedule: &Schedule) -> Option<Vec<Prefetch>> {
+    let Schedule { program, producer, scheduler, arch, chains, .. } = schedule;
+    // A compacted grid finds its first program by loads.
+    (arch.has(Feature::DependentLaunch) && scheduler.compaction.is_none() && chains.is_empty())
+        .then_some(())?;
+    let (of_loop, bounds, body) = producer.body.statements.iter().find_map(|it| match &it.op {
+        Op::For { start, end, body, .. } => Some((it.id, [start, end], body)),
+        _ => None,
+    })?;
+    bounds.iter().all(|bound| named_values(bound).is_empty()).then_some(())?;
+
+    let mut groups: Vec<(Expr, Vec<StatementId>)> = Vec::new();
+    for statement in foreseeable(program, body) {
+        let mut fetched = schedule.pipelines.iter().flat_map(Pipeline::fetched);
+        let load = fetched.find(|load| load.statement == statement.id);
+        let Some(access) = load.and_then(|load| load.tma.as_ref().ok()) else { continue };
+        let place = || access.dimensions.iter().map(|it| &it.start).chain([bounds[0]]);
+        let ignored = (0..program.grid.len())
+            .filter(|&axis| !place().any(|expr| expr.mentions(|var| var == Var::Program(axis))));
+        let readers: Expr = ignored.map(|axis| &program.grid[axis]).product();
+        match groups.iter_mut().find(|(known, _)| *known == readers) {
+            Some((_, loads)) => loads.push(statement.id),
+            None => groups.push((readers, vec![statement.id])),
+        }
+    }
+    groups.retain(|(readers, _)| readers.range().low <= 1);
+    let when = |readers| When::FirstIterations { of_loop, readers, bytes: MAX_EARLY_TMA_BYTES };
+    Some(
+        groups
+            .into_iter()
+            .map(|(readers, loads)| Prefetch { loads, when: when(readers) })
+            .collect(),
+    )
 }
 
 /// Whether many programs may load the same elements. Prefetches of one line wait for each other, so only the first block

@@ -180,6 +180,7 @@ impl Display for KernelPlan {
                 When::IterationsAhead(_, iterations) => {
                     format!("{} ahead", counted(iterations, "iteration"))
                 }
+                When::FirstIterations { .. } => "early, if only one program loads it".to_owned(),
             };
             writeln!(
                 f,

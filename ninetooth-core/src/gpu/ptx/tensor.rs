@@ -116,6 +116,11 @@ pub fn transfer(transfer: Transfer, result: &str, sources: &[String]) -> String 
             list(&sources[3..7]),
             list(&sources[7..])
         ),
+        TmaPrefetch => format!(
+            "cp.async.bulk.prefetch.tensor.{}d.L2.global [{a}, {}]",
+            sources.len() - 1,
+            list(&sources[1..])
+        ),
         TmaStore => format!(
             "cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group [{b}, {}], [{a}]",
             sources.len() - 2,

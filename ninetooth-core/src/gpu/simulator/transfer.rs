@@ -157,6 +157,8 @@ impl Cluster<'_> {
                     .try_for_each(|block| self.tma_load(warp, lane, block, inputs))?;
             }
             TmaLoadIm2col { .. } => self.tma_load(warp, lane, block, inputs)?,
+            // It has no effect, but its box must be one that could be loaded.
+            TmaPrefetch => drop(self.box_elements(0, inputs[0], &inputs[1..])?),
             TmaStore | TmaReduceAdd => {
                 self.tma_store(warp, lane, inputs, transfer == TmaReduceAdd)?
             }

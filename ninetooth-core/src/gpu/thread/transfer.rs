@@ -44,6 +44,8 @@ pub enum Transfer {
     TmaLoadIm2col {
         to_block: bool,
     },
+    /// Asks the L2 cache for one box. The sources are the tensor map and the coordinates.
+    TmaPrefetch,
     /// Stores one box. The sources are the shared address, the tensor map and the coordinates.
     TmaStore,
     /// The same, but it adds the box to memory atomically, as elements of the tensor map's type.
@@ -86,7 +88,7 @@ impl Transfer {
         let wide = matches!(
             (self, source),
             (CpAsync(_) | TmaLoad { .. } | TmaLoadIm2col { .. } | TmaStore | TmaReduceAdd, 1)
-                | (TensorMapGeneric | PrefetchTensorMap, 0)
+                | (TensorMapGeneric | PrefetchTensorMap | TmaPrefetch, 0)
         );
         Type::Signed(if wide { 64 } else { 32 })
     }
