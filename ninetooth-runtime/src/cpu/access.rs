@@ -211,9 +211,26 @@ fn gather_elements<T: Pod>(
             Some(Some(start)) => copy_run(tile, line.first, source, start, line.count),
             Some(None) => run(tile, line.first, line.count)
                 .map(|run| run.iter().for_each(|it| it.set(T::zeroed()))),
-            None => line.for_each(load),
+            None => match line.as_gather() {
+                Some(positions) => {
+                    gather_line(run(tile, line.first, line.count)?, source, positions)
+                }
+                None => line.for_each(load),
+            },
         },
     )
+}
+
+#[inline(never)]
+fn gather_line<T: Pod>(
+    line: &[Cell<T>],
+    source: &[Cell<T>],
+    positions: impl Iterator<Item = Option<i64>>,
+) -> Result<()> {
+    for (out, position) in line.iter().zip(positions) {
+        out.set(position.map_or(Ok(T::zeroed()), |at| element(source, at).map(Cell::get))?);
+    }
+    Ok(())
 }
 
 /// Makes each element of an `i64` tile its position.
@@ -251,9 +268,22 @@ pub fn existence(context: &Context<'_>, out: &Slot, walk: &Walk) -> Result<()> {
     // The position of a test is always 0.
     let truth = [Cell::new(1)];
     let buffer = context.frame.own(out).bytes;
-    match walk.is_pointwise() {
-        true => gather_to(context, buffer, 1, &truth, walk),
-        false => walk.for_each_piece(context, &mut |piece| {
+    match walk.indexed() {
+        Some(indexed) => indexed.for_each_line(context, |line| {
+            let Some(positions) = line.as_gather() else {
+                return line.for_each(|index, at| {
+                    element(buffer, index).map(|it| it.set(at.is_some().into()))
+                });
+            };
+            let tests = run(buffer, line.first, line.count)?.iter().zip(positions);
+            vectorised(
+                #[inline(always)]
+                || tests.for_each(|(test, at)| test.set(at.is_some().into())),
+            );
+            Ok(())
+        }),
+        None if walk.is_pointwise() => gather_to(context, buffer, 1, &truth, walk),
+        None => walk.for_each_piece(context, &mut |piece| {
             read(&without_repeats(context, out, piece), buffer, 1, &truth)
         }),
     }

@@ -49,8 +49,8 @@ impl Indexed {
         tiles.dedup();
         let [tile] = tiles[..] else { return None };
         let var = Var::Value(tile.0);
-        let (on_indices, others): (Vec<_>, Vec<_>) =
-            guards.iter().cloned().partition(|guard| guard.mentions(|other| other == var));
+        let (on_indices, others): (Vec<_>, Vec<_>) = (guards.iter().flat_map(Expr::minimands))
+            .partition(|guard| guard.mentions(|other| other == var));
         let mut bounds: [Option<Expr>; 2] = [None, None];
         for guard in on_indices {
             let (sign, rest) = guard.linear_in(var).filter(|(_, rest)| !names_element(rest))?;
@@ -145,6 +145,21 @@ impl Line<'_> {
     pub fn as_run(&self) -> Option<Option<i64>> {
         let is_run = self.start.is_none() || self.index_step == 0 && self.from == 1;
         (self.to == 1 && is_run).then(|| self.position(0))
+    }
+
+    /// If it passes the other guards, and its elements and their indices are side by side in their tiles, the position
+    /// of each that exists.
+    #[inline(always)]
+    pub fn as_gather(&self) -> Option<impl Iterator<Item = Option<i64>>> {
+        let &Line { from, scale, least, greatest, .. } = self;
+        let start = self.start.filter(|_| self.to == 1 && self.index_step == 1)?;
+        Some(self.indices[..self.count].iter().map(Cell::get).enumerate().map(
+            move |(at, index)| {
+                let affine = start.wrapping_add(from.wrapping_mul(at as i64));
+                (least <= index && index <= greatest)
+                    .then(|| affine.wrapping_add(scale.wrapping_mul(index)))
+            },
+        ))
     }
 
     /// Visits each element's index in the tile's buffer, with its position if it exists.

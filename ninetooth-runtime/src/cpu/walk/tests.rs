@@ -65,6 +65,15 @@ fn check(
         Ok(())
     });
     outcome.unwrap();
+    if let Some(indexed) = walk.indexed() {
+        let outcome = indexed.for_each_line(&context, |line| {
+            let expected = expected.clone().skip(line.first as usize).take(line.count);
+            let is_right = line.as_gather().is_none_or(|found| found.eq(expected.map(|it| it.1)));
+            assert!(is_right, "{position} if {guards:?} on {extents:?}");
+            Ok(())
+        });
+        outcome.unwrap();
+    }
     for mut found in [by_pieces, by_elements] {
         let existing = found.iter().filter(|(_, position)| position.is_some());
         assert!(!in_order || existing.is_sorted(), "{position} if {guards:?} on {extents:?}");
@@ -113,8 +122,10 @@ fn a_gather_reads_only_its_indices_one_by_one() {
         let index = Expr::symbol(Var::Value(axis), -2, 8);
         let position = index.bounded(0, 6) * 100 + (&row * 20 + &column).modulo(7);
         let guards = [index.clone(), -index + 6, -&column + 17, &row * 2 - 5];
+        let as_one = guards.iter().fold(Expr::from(99), |least, guard| least.minimum(guard));
         for in_order in [false, true] {
             check(&[24, 20], &position, &guards, 0, in_order);
+            check(&[24, 20], &position, std::slice::from_ref(&as_one), 0, in_order);
         }
     }
 }
