@@ -1,6 +1,9 @@
 """Times two builds of the command against each other, in turns, to find what a change has slowed.
 
 python3 benches/compare.py benches/workloads.json OLD_NINETOOTH NEW_NINETOOTH
+
+Each build tunes once. Under a workload that stays slower come the configs that the two chose, which
+tell slower code from a worse choice.
 """
 
 import argparse
@@ -19,24 +22,36 @@ from turns import ask
 SUSPECT = 1.01
 
 
-def start(stack: ExitStack, ninetooth: Path, workloads: Path) -> "subprocess.Popen[str]":
-    """Starts a build on a cache of its own."""
-    cache = stack.enter_context(tempfile.TemporaryDirectory())
-    process = subprocess.Popen(
-        [ninetooth, "bench", workloads, "--turns"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"NINETOOTH_CACHE_DIR": cache},
-    )
-    return stack.enter_context(process)
+class Build:
+    """A build of the command, running on a cache of its own."""
 
+    def __init__(self, stack: ExitStack, ninetooth: Path, workloads: Path) -> None:
+        cache = stack.enter_context(tempfile.TemporaryDirectory())
+        self.ninetooth = ninetooth
+        self.environment = os.environ | {"NINETOOTH_CACHE_DIR": cache}
+        self.known_winners: set[str] = set()
+        process = subprocess.Popen(
+            [ninetooth, "bench", workloads, "--turns"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=self.environment,
+        )
+        self.process = stack.enter_context(process)
 
-def first_answer(build: "subprocess.Popen[str]", number: int) -> float:
-    """The seconds that a build takes to make its inputs, tune, check and time a workload."""
-    begin = time.monotonic()
-    ask(build, number)
-    return time.monotonic() - begin
+    def first_answer(self, number: int) -> float:
+        """The seconds that it takes to make its inputs, tune, check and time a workload."""
+        begin = time.monotonic()
+        ask(self.process, number)
+        return time.monotonic() - begin
+
+    def new_winners(self) -> list[str]:
+        """The configs that it has tuned since the last call, but those that made the inputs."""
+        command = [str(self.ninetooth), "cache", "list"]
+        lines = subprocess.check_output(command, text=True, env=self.environment).splitlines()
+        winners = {line for line in lines if not line.startswith(("fill(", "cache:"))}
+        new, self.known_winners = winners - self.known_winners, winners
+        return sorted(new)
 
 
 def main() -> None:
@@ -49,15 +64,16 @@ def main() -> None:
     options = parser.parse_args()
     least, most = options.rounds
     with ExitStack() as stack:
-        old, new = (start(stack, path, options.workloads) for path in (options.old, options.new))
+        old, new = (Build(stack, path, options.workloads) for path in (options.old, options.new))
         for number, workload in enumerate(json.loads(options.workloads.read_text())):
             if options.only and workload["op"] not in options.only.split(","):
                 continue
-            firsts = [first_answer(build, number) for build in (old, new)]
+            firsts = [build.first_answer(number) for build in (old, new)]
+            winners = {"old": old.new_winners(), "new": new.new_winners()}
             ratios: list[float] = []
             while len(ratios) < least or len(ratios) < most and statistics.median(ratios) > SUSPECT:
                 # Whichever goes second finds the card hotter, so each does so in turn.
-                times = [ask(build, number) for build in (old, new, new, old)]
+                times = [ask(build.process, number) for build in (old, new, new, old)]
                 ratios.append((times[1] + times[2]) / (times[0] + times[3]))
             print(
                 f"{workload['op']} {workload['dtype']} {workload['shape']}:"
@@ -66,6 +82,10 @@ def main() -> None:
                 f" first answers after {firsts[0]:.2f} and {firsts[1]:.2f} s",
                 flush=True,
             )
+            if statistics.median(ratios) > SUSPECT:
+                for name, lines in winners.items():
+                    for line in lines or ["the config of an earlier workload"]:
+                        print(f"  {name}: {line}", flush=True)
 
 
 if __name__ == "__main__":
