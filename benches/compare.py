@@ -9,6 +9,7 @@ tell slower code from a worse choice.
 import argparse
 import json
 import os
+import random
 import statistics
 import subprocess
 import tempfile
@@ -72,12 +73,14 @@ def main() -> None:
             winners = {"old": old.new_winners(), "new": new.new_winners()}
             ratios: list[float] = []
             while len(ratios) < least or len(ratios) < most and statistics.median(ratios) > SUSPECT:
-                # Whichever goes second finds the card hotter, so each does so in turn.
-                times = [ask(build.process, number) for build in (old, new, new, old)]
-                ratios.append((times[1] + times[2]) / (times[0] + times[3]))
+                # Throttling comes in waves, and a fixed order could put one build in every trough.
+                times = {old: 0.0, new: 0.0}
+                for build in random.sample([old, new] * 2, 4):
+                    times[build] += ask(build.process, number) / 2
+                ratios.append(times[new] / times[old])
             print(
                 f"{workload['op']} {workload['dtype']} {workload['shape']}:"
-                f" {times[3]:.2f} and {times[2]:.2f} us,"
+                f" {times[old]:.2f} and {times[new]:.2f} us,"
                 f" {statistics.median(ratios) - 1:+.1%} over {len(ratios)} rounds;"
                 f" first answers after {firsts[0]:.2f} and {firsts[1]:.2f} s",
                 flush=True,

@@ -147,10 +147,26 @@ impl Space<'_> {
 
     /// Whether a config's bytes take over twice as long as its `dot`s, at the peak rates.
     pub fn is_bound_by_memory(&self, config: &ConfigValues) -> bool {
+        let (memory_time, compute_time) = self.peak_times(config);
+        memory_time > 2.0 * compute_time
+    }
+
+    /// Whether a config's `dot`s take longer than its bytes, at the peak rates.
+    pub fn is_bound_by_dots(&self, config: &ConfigValues) -> bool {
+        self.trace.has_dot() && {
+            let (memory_time, compute_time) = self.peak_times(config);
+            compute_time > memory_time
+        }
+    }
+
+    /// The seconds of a config's bytes, and of its `dot`s.
+    fn peak_times(&self, config: &ConfigValues) -> (f64, f64) {
         let arguments = self.binding.facts.reduce(&self.binding.values);
         let programs = compile::programs(self.trace, &self.binding.facts, config);
         let bounds = programs.iter().map(|program| Bound::of(program, &arguments, &self.machine));
-        bounds.map(|bound| bound.memory_time - 2.0 * bound.compute_time).sum::<f64>() > 0.0
+        bounds.fold((0.0, 0.0), |(memory, compute), it| {
+            (memory + it.memory_time, compute + it.compute_time)
+        })
     }
 
     /// The configs that are worth specialising, in order.
@@ -343,13 +359,23 @@ fn mix_in_splits(ranked: &mut [&Ranked]) {
     }
 }
 
-/// A config, and those of its family that differ from it in at most one setting.
-pub fn siblings(ranked: &[Ranked], config: &ConfigValues) -> Vec<ConfigValues> {
-    let configs = ranked.iter().map(|ranked| &ranked.config);
-    configs
-        .filter(|other| family(other) == family(config) && other.settings_changed(config) <= 1)
-        .cloned()
-        .collect()
+/// The winner, and those of its family that differ from it in one setting. Split runners-up have raced with only one number
+/// of warps, and come back with the others.
+pub fn siblings(
+    ranked: &[Ranked],
+    winner: &ConfigValues,
+    runners_up: &[ConfigValues],
+) -> Vec<ConfigValues> {
+    let is_near = |other: &ConfigValues, own: &ConfigValues| {
+        family(other) == family(own) && other.settings_changed(own) <= 1
+    };
+    let is_sibling = |other: &&ConfigValues| {
+        is_near(other, winner)
+            || runners_up
+                .iter()
+                .any(|own| is_near(other, own) && other.settings.warps != own.settings.warps)
+    };
+    ranked.iter().map(|ranked| &ranked.config).filter(is_sibling).cloned().collect()
 }
 
 /// A config, and those that differ from it by doubling, or else by halving, one block size, its warps, or both.
@@ -398,6 +424,26 @@ mod tests {
             neighbours(&Vec::from_iter(near.iter().chain(&far).map(ranked)), &near[0]),
             near
         );
+    }
+
+    #[test]
+    fn only_split_runners_up_come_back_and_only_with_other_warps() {
+        let config = |block: i64, splits: usize, warps: usize, stages: usize| {
+            let settings = LaunchSettings { splits, warps, stages, ..LaunchSettings::default() };
+            ConfigValues { tunables: vec![block], settings }
+        };
+        let (winner, runners_up) =
+            (config(16, 8, 8, 2), [config(32, 8, 8, 4), config(64, 1, 8, 4)]);
+        let back = [winner.clone(), config(16, 8, 8, 3), config(16, 8, 4, 2), config(32, 8, 4, 4)];
+        let out =
+            [config(16, 8, 4, 3), config(32, 8, 8, 3), config(32, 8, 4, 3), config(64, 1, 4, 4)];
+        let ranked = |config: &ConfigValues| Ranked {
+            config: config.clone(),
+            cost: 1.0,
+            fills_vectors: true,
+        };
+        let all = Vec::from_iter(back.iter().chain(&out).chain(&runners_up).map(ranked));
+        assert_eq!(siblings(&all, &winner, &runners_up), back);
     }
 
     fn with_costs(costs: impl Iterator<Item = (f64, usize)>) -> Vec<Ranked> {

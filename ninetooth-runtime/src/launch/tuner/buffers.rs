@@ -15,8 +15,9 @@ use crate::launch::request::Argument;
 use crate::storage::Storage;
 use crate::tensor::RawTensor;
 
-/// A race rotates over this many bytes, if at most `MAX_SETS` sets have as many.
-const ROTATION_BYTES: usize = 128 << 20;
+/// A race rotates over this many bytes, if at most `MAX_SETS` sets have as many. With half as many, enough stays in an H100's L2 to
+/// change the order of close configs.
+const ROTATION_BYTES: usize = 256 << 20;
 pub const MAX_SETS: usize = 32;
 
 /// Allocations are aligned to this, and a shadow has the same address modulo this as its original.

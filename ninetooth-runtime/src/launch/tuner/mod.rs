@@ -232,7 +232,13 @@ impl<'a, 'call> Tuner<'a, 'call> {
         let (favourite, start) = (&ranked[0], Instant::now());
         if configs.len() <= 1 {
             let winner = favourite.config.clone();
-            return Ok(Some(Outcome { winner, micros: None, upset: false, disagreement: None }));
+            return Ok(Some(Outcome {
+                winner,
+                runners_up: Vec::new(),
+                micros: None,
+                upset: false,
+                disagreement: None,
+            }));
         }
         let Some(mut best) = self.race(configs, favourite.cost)? else { return Ok(None) };
         let mut raced = configs.to_vec();
@@ -255,7 +261,7 @@ impl<'a, 'call> Tuner<'a, 'call> {
             let rivals = neighbours(ranked, &best.winner);
             may_climb = challenge(&mut best, rivals)?;
         }
-        let rivals = siblings(ranked, &best.winner);
+        let rivals = siblings(ranked, &best.winner, &best.runners_up);
         challenge(&mut best, rivals)?;
         Ok(Some(best))
     }

@@ -38,6 +38,13 @@ const HOPELESS: f64 = 2.0;
 const UPSET: f64 = 1.1;
 const UPSET_MICROS: f64 = 1.5;
 
+/// A race is too short to meet the card's power limit. Where tensor cores bound a launch, one that multicasts its tiles loses 2 to 3%
+/// less to that limit, so its time counts as this share of what it is.
+const MULTICAST_CREDIT: f64 = 0.975;
+
+/// Shorter launches leave the tensor cores idle for too much of their time to be throttled.
+const THROTTLED_MICROS: f64 = 100.0;
+
 /// The most instructions of a candidate. The driver takes about a second for these. While fewer than two candidates
 /// are so short, the limit grows.
 const MAX_INSTRUCTIONS: [usize; 3] = [12_000, 36_000, usize::MAX];
@@ -50,18 +57,20 @@ struct Round {
     timings: usize,
     /// The most candidates that go on to the next round.
     survivors: usize,
-    /// A candidate goes on only if its time is at most this multiple of the best.
+    /// A candidate goes on only if its score is at most this multiple of the best.
     slack: f64,
 }
 
 const ROUNDS: [Round; 3] = [
     Round { timings: 2, survivors: 8, slack: 1.25 },
     Round { timings: 2, survivors: 4, slack: 1.05 },
-    Round { timings: 4, survivors: 1, slack: 1.0 },
+    Round { timings: 4, survivors: 4, slack: 1.05 },
 ];
 
 pub struct Outcome {
     pub winner: ConfigValues,
+    /// The others that reached the last round.
+    pub runners_up: Vec<ConfigValues>,
     /// The winner's time in microseconds, unless it had no rival.
     pub micros: Option<f64>,
     /// Whether the first config lost by far, on a GPU.
@@ -76,6 +85,8 @@ struct Candidate<'a> {
     sequence: Box<dyn Sequence>,
     /// The factor from the time of the sequence to that of one whole launch.
     scale: f64,
+    /// The factor from its time to its score.
+    credit: f64,
     /// Of the run that warms it up, which does not count among its `times`.
     first_micros: f64,
     /// In microseconds, in rising order.
@@ -91,6 +102,8 @@ struct Race<'a, 'call> {
     expected_micros: f64,
     /// Whether every other set is used twice in a row.
     repeats_sets: bool,
+    /// Whether a long run of launches would be throttled.
+    is_bound_by_power: bool,
     progress: Progress,
 }
 
@@ -98,18 +111,23 @@ impl Candidate<'_> {
     fn median(&self) -> f64 {
         self.times[(self.times.len() - 1) / 2]
     }
+
+    /// The lowest wins.
+    fn score(&self) -> f64 {
+        self.median() * self.credit
+    }
 }
 
 impl Round {
-    /// Leaves the candidates that go on. The fastest must be first.
+    /// Leaves the candidates that go on. The best must be first.
     fn eliminate(&self, candidates: &mut Vec<Candidate<'_>>) {
-        let best = candidates.first().map_or(0.0, Candidate::median);
-        candidates.retain(|candidate| candidate.median() <= best * self.slack);
+        let best = candidates.first().map_or(0.0, Candidate::score);
+        candidates.retain(|candidate| candidate.score() <= best * self.slack);
         candidates.truncate(self.survivors);
     }
 }
 
-/// The fastest candidate must be first. A config that has already been dropped has lost.
+/// The best candidate must be first. A config that has already been dropped has lost.
 fn has_lost_by_far(candidates: &[Candidate<'_>], config: Option<&ConfigValues>) -> bool {
     let own = candidates.iter().find(|candidate| Some(candidate.config) == config);
     own.is_none_or(|own| own.median() > UPSET * candidates[0].median() + UPSET_MICROS)
@@ -131,8 +149,19 @@ impl Tuner<'_, '_> {
             let progress = Progress::new(&format!("tuning {}", self.trace.name), steps);
             let repeats_sets = buffers.in_place.is_empty()
                 && configs.first().is_some_and(|first| self.also_times_in_l2(first));
-            Race { tuner: self, queue, buffers, expected_micros, repeats_sets, progress }
-                .run(configs)
+            let is_bound_by_power = self.is_on_real_gpu()
+                && expected_micros >= THROTTLED_MICROS
+                && configs.first().is_some_and(|first| self.space.is_bound_by_dots(first));
+            Race {
+                tuner: self,
+                queue,
+                buffers,
+                expected_micros,
+                repeats_sets,
+                is_bound_by_power,
+                progress,
+            }
+            .run(configs)
         })
     }
 
@@ -183,8 +212,9 @@ impl Race<'_, '_> {
             upset |= place == 0 && is_on_gpu && has_lost_by_far(&candidates, favourite);
             round.eliminate(&mut candidates);
         }
-        Ok(candidates.first().map(|winner| Outcome {
+        Ok(candidates.split_first().map(|(winner, others)| Outcome {
             winner: winner.config.clone(),
+            runners_up: others.iter().map(|other| other.config.clone()).collect(),
             micros: Some(winner.median()),
             upset,
             disagreement,
@@ -265,7 +295,9 @@ impl Race<'_, '_> {
             only.programs = programs;
         }
         let sequence = device.0.backend.sequence(commands)?;
-        Ok(Candidate { config, sequence, scale, first_micros: 0.0, times: Vec::new() })
+        let has_credit = self.is_bound_by_power && config.settings.cluster > 1;
+        let credit = if has_credit { MULTICAST_CREDIT } else { 1.0 };
+        Ok(Candidate { config, sequence, scale, credit, first_micros: 0.0, times: Vec::new() })
     }
 
     fn launches_per_timing(
@@ -333,7 +365,7 @@ impl Race<'_, '_> {
         Ok(disagreement)
     }
 
-    /// Puts the fastest candidate first.
+    /// Puts the best candidate first.
     fn time_round(&self, round: &Round, candidates: &mut [Candidate<'_>]) -> Result<()> {
         let trace = self.tuner.trace;
         for _ in 0..round.timings {
@@ -342,7 +374,7 @@ impl Race<'_, '_> {
                 candidate.times.sort_by(f64::total_cmp);
             }
         }
-        candidates.sort_by(|a, b| a.median().total_cmp(&b.median()));
+        candidates.sort_by(|a, b| a.score().total_cmp(&b.score()));
         for candidate in candidates.iter() {
             let config = candidate.config.config(trace);
             let micros = candidate.median();
