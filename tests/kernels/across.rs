@@ -175,6 +175,32 @@ fn fast_random_takes_all_four_words() {
     });
 }
 
+#[test]
+fn what_neighbours_share_is_right_for_runs_of_any_length() {
+    #[kernel]
+    fn runs(#[constexpr] a: usize, #[constexpr] b: usize, shift: usize, out: &mut Tensor<i32>) {
+        apply(out.tile((4, 192)), |out| {
+            let [first, second] = [a, b].map(|length| (arange(192) / length).wrap::<i32>());
+            let shifted = ((arange(192) + shift) / a).wrap::<i32>();
+            let row = arange(4).unsqueeze(1).wrap::<i32>();
+            out.store(((first * first) ^ row) * 7 + (first ^ second) + (first ^ shifted) * 1000);
+        });
+    }
+    on_each_device(|device| {
+        for lengths @ [a, b] in [[2, 2], [4, 8], [4, 2], [3, 4], [5, 5], [64, 4]] {
+            let mut out = Tensor::empty(device, [4, 190])?;
+            runs(a as usize, b as usize, 1, &mut out)?;
+            let expected = (0..4 * 190).map(|at| {
+                let (row, column) = (at / 190, at % 190);
+                let [first, second, shifted] = [column / a, column / b, (column + 1) / a];
+                ((first * first) ^ row) * 7 + (first ^ second) + (first ^ shifted) * 1000
+            });
+            assert_eq!(out.to_vec()?, Vec::from_iter(expected), "{lengths:?}");
+        }
+        Ok(())
+    });
+}
+
 pub fn uniform(seed: u64, position: u64) -> f64 {
     uniform_words(seed, position)[0]
 }

@@ -138,9 +138,10 @@ macro_rules! logarithms {
             /// `value` where `x` is positive and finite, and else the logarithm of `x` to any base.
             #[inline(always)]
             pub fn or_special(x: $float, value: $float) -> $float {
-                let value = if x < $float::INFINITY { value } else { x };
-                let value = if x == 0.0 { $float::NEG_INFINITY } else { value };
-                if x < 0.0 { $float::NAN } else { value }
+                let special = if x < 0.0 { $float::NAN } else { x };
+                let special = if x == 0.0 { $float::NEG_INFINITY } else { special };
+                // One comparison of integers, where LLVM would make five of two comparisons of floats.
+                if x.to_bits().wrapping_sub(1) < $float::MAX.to_bits() { value } else { special }
             }
 
             #[inline(always)]

@@ -22,6 +22,7 @@ mod peel;
 mod private_tables;
 mod promote;
 mod repeated_loads;
+mod repeats;
 mod serial;
 mod split_k;
 mod spread;
@@ -62,7 +63,10 @@ pub fn legalise(program: &Program, target: Target, width: &IndexWidth) -> Progra
         function = rewrite(&function, &absorb::DropZeroing(absorb::Absorb { written }));
     }
     let function = words::narrow(function, target, width);
-    let function = narrow_integers::narrow(function, target, width);
+    let mut function = narrow_integers::narrow(function, target, width);
+    if target == Target::Cpu {
+        function = repeats::compute_once(function);
+    }
     let function = rewrite(&function, &networks::Networks { target });
     let function = rewrite(&function, &idioms::Idioms);
     let function = rewrite(&function, &promote::Promote { target });

@@ -70,6 +70,29 @@ impl Expr {
         shorter.map_or_else(|| self.clone(), |shorter| shorter.recombine())
     }
 
+    /// Rewrites every `x % d` as `x - d (x / d)`, if the result is shorter. Unlike [`Expr::recombine`], it finds
+    /// what cancels only once several have been rewritten.
+    pub fn without_remainders(&self) -> Expr {
+        /// The rewriting does not share its work among equal atoms.
+        const MAX_SIZE: usize = 200;
+        let rewritten = (self.size() <= MAX_SIZE).then(|| self.expand_remainders());
+        let is_better = |new: &Expr| new.size() < self.size() && !new.may_have_saturated();
+        rewritten.filter(is_better).unwrap_or_else(|| self.clone())
+    }
+
+    fn expand_remainders(&self) -> Expr {
+        let expand = |atom: &Atom| match atom.node() {
+            Node::Binary(op, a, b) if !atom.is_host() => match (op, a.expand_remainders()) {
+                (Binary::Rem, a) => &a - b * a.floor_div(b),
+                (_, a) => Expr::binary(*op, &a, b),
+            },
+            _ => atom.clone().into(),
+        };
+        let of_term =
+            |term: &Term| term.factors.iter().map(expand).product::<Expr>() * term.coefficient;
+        self.terms.iter().map(of_term).sum::<Expr>() + self.constant
+    }
+
     /// An expression of the same sign, divided by the common factor of its coefficients. The
     /// elements of a vector that are in bounds together then share one test.
     pub fn normalise_test(&self) -> Expr {

@@ -85,10 +85,12 @@ proptest! {
         let range = expr.range();
         let decided = expr.decide();
         let recombined = expr.recombine();
+        let without_remainders = expr.without_remainders();
         for point in points {
             let value = tree.value(&point);
             prop_assert_eq!(expr.evaluate(&at(point)), value, "{}", expr);
             prop_assert_eq!(recombined.evaluate(&at(point)), value);
+            prop_assert_eq!(without_remainders.evaluate(&at(point)), value);
             prop_assert_eq!(expr.normalise_test().evaluate(&at(point)) >= 0, value >= 0);
             prop_assert!(range.low <= value && value <= range.high);
             prop_assert!(value.abs() <= expr.magnitude(&|_| None));

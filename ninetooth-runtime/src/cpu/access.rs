@@ -10,9 +10,9 @@ use ninetooth_core::Result;
 
 use super::instructions::vectorised;
 use super::memory::{self, Bytes};
-use super::transfer::{Dim, Side, merged, transfer};
+use super::transfer::{Dim, Side, transfer};
 use super::view::{Form, LANES, Slot, View};
-use super::walk::{Context, Piece, Walk};
+use super::walk::{Context, Piece, Plane, Walk, Whole};
 
 #[derive(Clone, Copy)]
 pub struct Tensor<'a> {
@@ -37,13 +37,6 @@ pub struct Written<'p, 'a> {
     pub walk: &'p Walk,
     pub context: &'p Context<'a>,
     pub mask: Option<Bytes<'a>>,
-}
-
-/// The slopes of a piece that is a whole tile: from row to row, and along a row.
-#[derive(Clone, Copy)]
-struct Slopes {
-    down: i64,
-    along: i64,
 }
 
 impl Tensor<'_> {
@@ -148,32 +141,45 @@ fn normalise(booleans: Bytes<'_>) {
 }
 
 /// Makes each element the source's at its position, or 0 if it does not exist.
+#[inline]
 pub fn gather<'a>(
     context: &Context<'a>,
     out: &Slot,
     source: Source<'a>,
     walk: &Walk,
 ) -> Result<()> {
-    let buffer = context.frame.own(out).bytes;
-    let (bytes, may_be_borrowed) = match source {
-        Source::Tensor(tensor) => (tensor.bytes, tensor.may_be_borrowed),
-        Source::Tile(bytes) => (bytes, false),
+    let (bytes, may_be_borrowed, is_bool) = match source {
+        Source::Tensor(tensor) => (tensor.bytes, tensor.may_be_borrowed, tensor.is_bool),
+        Source::Tile(bytes) => (bytes, false, false),
     };
+    let borrow = |plane: Plane| {
+        let view = in_place(out, bytes, plane).filter(|view| {
+            let is_packed = view.pitch == out.columns() * out.size;
+            may_be_borrowed && out.loosest >= if is_packed { Form::Packed } else { Form::Pitched }
+        });
+        view.map(|view| context.frame.set_view(out.index, view)).is_some()
+    };
+    match walk.whole(context, out)? {
+        Some(Whole::Missing) => return splat(context, out, 0),
+        Some(Whole::Present(plane)) if plane.is_uniform() => {
+            let bits = memory::get(bytes, out.size, plane.start)?;
+            return splat(context, out, if is_bool { u64::from(bits != 0) } else { bits });
+        }
+        Some(Whole::Present(plane)) if borrow(plane) => return Ok(()),
+        _ => {}
+    }
+    let buffer = context.frame.own(out).bytes;
     if walk.is_pointwise() {
         gather_to(context, buffer, out.size, bytes, walk)?;
     } else {
-        walk.for_each_piece(context, &mut |piece| {
-            if may_be_borrowed && let Some(view) = in_place(out, bytes, piece) {
-                let is_packed = view.pitch == out.columns() * out.size;
-                if out.loosest >= if is_packed { Form::Packed } else { Form::Pitched } {
-                    context.frame.set_view(out.index, view);
-                    return Ok(());
-                }
-            }
-            read(&without_repeats(context, out, piece), buffer, out.size, bytes)
+        walk.for_each_piece(context, &mut |piece| match may_be_borrowed
+            && piece.as_plane(out).is_some_and(borrow)
+        {
+            true => Ok(()),
+            false => read(&without_repeats(context, out, piece), buffer, out.size, bytes),
         })?;
     }
-    if let Source::Tensor(Tensor { is_bool: true, .. }) = source {
+    if is_bool {
         normalise(buffer);
     }
     Ok(())
@@ -235,6 +241,11 @@ fn gather_line<T: Pod>(
 
 /// Makes each element of an `i64` tile its position.
 pub fn positions(context: &Context<'_>, out: &Slot, walk: &Walk) -> Result<()> {
+    if let Some(Whole::Present(plane)) = walk.whole(context, out)?
+        && plane.is_uniform()
+    {
+        return splat(context, out, plane.start as u64);
+    }
     let buffer = context.frame.own(out).bytes;
     let set = |index, position: i64| memory::set(buffer, 8, index, position as u64);
     match walk.is_pointwise() {
@@ -265,6 +276,9 @@ pub fn positions(context: &Context<'_>, out: &Slot, walk: &Walk) -> Result<()> {
 
 /// Makes each element of a `bool` tile say whether it exists.
 pub fn existence(context: &Context<'_>, out: &Slot, walk: &Walk) -> Result<()> {
+    if let Some(whole) = walk.whole(context, out)? {
+        return splat(context, out, matches!(whole, Whole::Present(_)).into());
+    }
     // The position of a test is always 0.
     let truth = [Cell::new(1)];
     let buffer = context.frame.own(out).bytes;
@@ -291,7 +305,21 @@ pub fn existence(context: &Context<'_>, out: &Slot, walk: &Walk) -> Result<()> {
 
 /// Gives every element the same bits.
 pub fn splat(context: &Context<'_>, out: &Slot, bits: u64) -> Result<()> {
+    fn fill_chunk<T: Pod>(buffer: Bytes<'_>, bits: u64) {
+        let bytes = bits.to_ne_bytes();
+        let low = if cfg!(target_endian = "big") { 8 - size_of::<T>() } else { 0 };
+        let value = bytemuck::pod_read_unaligned(&bytes[low..][..size_of::<T>()]);
+        memory::typed::<T>(buffer)[..LANES].iter().for_each(|element| element.set(value));
+    }
     let buffer = context.frame.own(out).bytes;
+    if out.elements == 1 {
+        return memory::set(buffer, out.size, 0, bits);
+    }
+    if out.loosest == Form::Broadcast {
+        by_size!(out.size, fill_chunk(buffer, bits));
+        context.frame.set_view(out.index, View { bytes: buffer, pitch: 0, step: 0 });
+        return Ok(());
+    }
     let element = [const { Cell::new(0) }; 8];
     memory::set(&element, out.size, 0, bits)?;
     let dims = [Dim::new(out.elements, 1, 0), Dim::UNIT, Dim::UNIT, Dim::UNIT];
@@ -299,14 +327,15 @@ pub fn splat(context: &Context<'_>, out: &Slot, bits: u64) -> Result<()> {
     read(&without_repeats(context, out, &piece), buffer, out.size, &element)
 }
 
-/// A piece of a tensor as a view, if it is the whole tile and has contiguous rows of whole chunks.
-pub fn in_place<'a>(slot: &Slot, tensor: Bytes<'a>, piece: &Piece) -> Option<View<'a>> {
-    let Slopes { down, along } = slopes(slot, piece)?;
+/// A part of a tensor as a view, if it has contiguous rows of whole chunks.
+#[inline]
+pub fn in_place<'a>(slot: &Slot, tensor: Bytes<'a>, plane: Plane) -> Option<View<'a>> {
+    let Plane { start, down, along } = plane;
     if along != 1 || down < 0 || !slot.elements.is_multiple_of(LANES) {
         return None;
     }
     let pitch = down as usize;
-    let first = usize::try_from(piece.start).ok()?;
+    let first = usize::try_from(start).ok()?;
     let end = (slot.shape.rows - 1).checked_mul(pitch)?.checked_add(first + slot.columns())?;
     let bytes = tensor.get(first.checked_mul(slot.size)?..end.checked_mul(slot.size)?)?;
     Some(View::pitched(bytes, slot.size, pitch))
@@ -322,7 +351,8 @@ fn read(piece: &Piece, tile: Bytes<'_>, size: usize, source: Bytes<'_>) -> Resul
 /// the slot a broadcast view, and returns the part to fill. Otherwise it returns the piece.
 fn without_repeats(context: &Context<'_>, out: &Slot, piece: &Piece) -> Piece {
     let is_worthwhile = out.loosest >= Form::Pitched && out.elements > 1;
-    let Some(Slopes { down, along }) = is_worthwhile.then(|| slopes(out, piece)).flatten() else {
+    let Some(Plane { down, along, .. }) = is_worthwhile.then(|| piece.as_plane(out)).flatten()
+    else {
         return *piece;
     };
     let has_one_row = down == 0;
@@ -345,24 +375,4 @@ fn without_repeats(context: &Context<'_>, out: &Slot, piece: &Piece) -> Piece {
         Dim::UNIT,
     ];
     Piece { dims, ..*piece }
-}
-
-/// `None` unless the piece is the whole tile, and is affine in the tile's rows and columns.
-#[inline]
-fn slopes(slot: &Slot, piece: &Piece) -> Option<Slopes> {
-    if piece.dims[0].count == slot.elements {
-        let along = piece.dims[0].from;
-        return Some(Slopes { down: along.wrapping_mul(slot.columns() as i64), along });
-    }
-    if piece.elements() != slot.elements {
-        return None;
-    }
-    let [inner, outer, further, _] = merged(piece.dims);
-    let columns = slot.columns();
-    if outer.count == 1 {
-        Some(Slopes { down: inner.from.wrapping_mul(columns as i64), along: inner.from })
-    } else {
-        (inner.count == columns && further.count == 1)
-            .then_some(Slopes { down: outer.from, along: inner.from })
-    }
 }

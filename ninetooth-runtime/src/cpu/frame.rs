@@ -6,6 +6,7 @@
 use std::cell::Cell;
 
 use super::memory::{Bytes, LINE};
+use super::single::Word;
 use super::view::{Form, Slot, View};
 
 /// The memory of all buffers. It keeps what earlier launches left in it.
@@ -14,9 +15,13 @@ pub struct Arena(Vec<u8>);
 
 pub struct Frame<'a>(Vec<Entry<'a>>);
 
+/// A view's parts have cells of their own. One copy of all would have to wait for the stores that had just made them.
+#[derive(Default)]
 struct Entry<'a> {
     buffer: Cell<Bytes<'a>>,
-    view: Cell<View<'a>>,
+    bytes: Cell<Bytes<'a>>,
+    pitch: Cell<usize>,
+    step: Cell<usize>,
 }
 
 impl<'a> Frame<'a> {
@@ -31,24 +36,38 @@ impl<'a> Frame<'a> {
         let entry = |&size: &usize| {
             let buffer;
             (buffer, rest) = rest.split_at(size);
-            Entry { buffer: Cell::new(buffer), view: Cell::default() }
+            Entry { buffer: Cell::new(buffer), ..Entry::default() }
         };
         Frame(sizes.iter().map(entry).collect())
     }
 
+    #[inline]
     pub fn buffer(&self, index: usize) -> Bytes<'a> {
         self.0[index].buffer.get()
     }
 
+    #[inline]
     pub fn view(&self, index: usize) -> View<'a> {
-        self.0[index].view.get()
+        let Entry { bytes, pitch, step, .. } = &self.0[index];
+        View { bytes: bytes.get(), pitch: pitch.get(), step: step.get() }
     }
 
+    #[inline]
     pub fn set_view(&self, index: usize, view: View<'a>) {
-        self.0[index].view.set(view);
+        let Entry { bytes, pitch, step, .. } = &self.0[index];
+        bytes.set(view.bytes);
+        pitch.set(view.pitch);
+        step.set(view.step);
+    }
+
+    /// A tile of one element, which is always in its own buffer.
+    #[inline]
+    pub fn word(&self, index: usize) -> &'a Word {
+        &self.buffer(index).as_chunks().0[0]
     }
 
     /// Makes a slot's view that of its whole buffer, which the caller then fills.
+    #[inline]
     pub fn own(&self, slot: &Slot) -> View<'a> {
         let view = slot.packed(self.buffer(slot.index));
         self.set_view(slot.index, view);

@@ -150,34 +150,10 @@ fn map_elements<A: Pod, B: Pod, C: Pod, R: Pod>(
     }
 }
 
-/// Applies `f` to the first element alone, since a chunk of calls or divisions is slow.
-#[inline(always)]
-fn map_single<A: Pod, B: Pod, C: Pod, R: Pod>(
-    out: &View<'_>,
-    [a, b, c]: &[View<'_>; 3],
-    f: impl Fn(A, B, C) -> R,
-) {
-    fn first<T>(view: &View<'_>) -> *mut T {
-        first_byte(&view.bytes[..size_of::<T>()]).cast()
-    }
-    // SAFETY: each slice holds one element, of which any bytes are a value, and its bytes are cells.
-    unsafe {
-        let result = f(
-            first::<A>(a).read_unaligned(),
-            first::<B>(b).read_unaligned(),
-            first::<C>(c).read_unaligned(),
-        );
-        first::<R>(out).write_unaligned(result);
-    }
-}
-
 fn element_wise<A: Pod, B: Pod, C: Pod, R: Pod>(
     f: impl Fn(A, B, C) -> R + Copy + Send + Sync + 'static,
 ) -> Loop {
     Box::new(move |out, operands, shape| {
-        if shape.is_single {
-            return map_single(out, operands, f);
-        }
         vectorised(
             #[inline(always)]
             || map_elements(out, operands, shape, f),
@@ -187,24 +163,45 @@ fn element_wise<A: Pod, B: Pod, C: Pod, R: Pod>(
 
 /// For each row, the least `u32` that `select(a == b, then, otherwise)` would give, where `a` and `b` are `f32`s.
 pub fn least_where_equal(out: &[Cell<u32>], operands: &[View<'_>; 4], shape: Shape) {
+    /// The chunks that are skipped at once, if none has an element that is equal.
+    const GROUP: usize = 8;
     let [a, b, then, otherwise] = operands.each_ref().map(|view| Cursor::new(view, 4, shape));
+    let can_skip = (a.step, b.step, otherwise.step) == (4 * LANES, 0, 0);
     vectorised(
         #[inline(always)]
-        || {
+        move || {
             for (row, out) in out[..shape.rows].iter().enumerate() {
                 let mut least = [u32::MAX; LANES];
-                for chunk in 0..shape.chunks {
-                    // SAFETY: the cursors were checked for this shape, and any four bytes are a value of both types.
-                    let ([a, b], [then, otherwise]) = unsafe {
-                        (
-                            [a, b].map(|it| it.at::<f32, LANES>(row, chunk).read_unaligned()),
-                            [then, otherwise]
-                                .map(|it| it.at::<u32, LANES>(row, chunk).read_unaligned()),
-                        )
-                    };
-                    for lane in 0..LANES {
-                        let chosen = if a[lane] == b[lane] { then[lane] } else { otherwise[lane] };
-                        least[lane] = least[lane].min(chosen);
+                let mut first = 0;
+                while first < shape.chunks {
+                    for chunk in first..shape.chunks.min(first + GROUP) {
+                        // SAFETY: the cursors were checked for this shape, and any four bytes are a value of both types.
+                        let ([a, b], [then, otherwise]) = unsafe {
+                            (
+                                [a, b].map(|it| it.at::<f32, LANES>(row, chunk).read_unaligned()),
+                                [then, otherwise]
+                                    .map(|it| it.at::<u32, LANES>(row, chunk).read_unaligned()),
+                            )
+                        };
+                        for lane in 0..LANES {
+                            let chosen =
+                                if a[lane] == b[lane] { then[lane] } else { otherwise[lane] };
+                            least[lane] = least[lane].min(chosen);
+                        }
+                    }
+                    first += GROUP;
+                    while can_skip && first + GROUP <= shape.chunks {
+                        // SAFETY: likewise, for chunks that are side by side.
+                        let (values, [wanted]) = unsafe {
+                            (
+                                a.at::<f32, { GROUP * LANES }>(row, first).read_unaligned(),
+                                b.at::<f32, 1>(row, 0).read_unaligned(),
+                            )
+                        };
+                        if values.iter().fold(false, |any, &value| any | (value == wanted)) {
+                            break;
+                        }
+                        first += GROUP;
                     }
                 }
                 out.set(least.into_iter().fold(u32::MAX, u32::min));

@@ -12,9 +12,11 @@ use super::atomics::Atomic;
 use super::lines;
 use super::loops::{self, Loop};
 use super::memory::LINE;
+use super::order;
 use super::placement::Placement;
 use super::product::{PANEL_BYTES, Product};
 use super::routine::{GridAxis, Map, Move, Operand, Place, Routine, Step, TensorUse};
+use super::single;
 use super::view::{Form, LANES, Shape, Slot};
 use super::walk::{Axis, Formula, Named, Walk};
 
@@ -97,14 +99,15 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     /// The steps of a block, which end by moving its yields to `results`.
     fn block(&mut self, block: &Block, results: &[Value]) -> Result<Vec<Step>> {
+        let statements = order::statements(block, &self.use_counts);
         let mut last_use = FxHashMap::default();
-        for (place, statement) in block.statements.iter().enumerate() {
+        for (place, statement) in statements.iter().enumerate() {
             last_use.extend(statement.uses().into_iter().map(|value| (value, place)));
         }
         last_use.extend(block.yields.iter().map(|&value| (value, usize::MAX)));
         let mut steps = Vec::new();
         let mut live = Vec::new();
-        for (place, statement) in block.statements.iter().enumerate() {
+        for (place, statement) in statements.into_iter().enumerate() {
             if self.is_invariant(statement) {
                 self.hoist(statement)?;
                 continue;
@@ -116,23 +119,25 @@ impl Lowering<'_> {
             let dead = live.extract_if(.., |value| is_dead(value));
             self.free.extend(dead.map(|value: Value| self.homes[&value].index));
         }
-        // Through spare slots, since one result may be another's new value.
         let is_yielded_once =
             |value: &Value| block.yields.iter().filter(|&other| other == value).count() == 1;
         self.dying =
             live.iter().chain(&block.parameters).copied().filter(is_yielded_once).collect();
-        let spares: Vec<_> = results.iter().map(|&result| self.slot(result)).collect();
-        for ((&spare, &value), &result) in spares.iter().zip(&block.yields).zip(results) {
-            steps.push(self.moved(spare, self.operand(value), result)?);
+        // A result that is another's new value must wait in a spare slot.
+        let mut waiting = Vec::new();
+        for (&value, &result) in block.yields.iter().zip(results) {
+            let mut target = self.homes[&result];
+            if block.yields.iter().any(|other| self.homes[other].index == target.index) {
+                target = self.slot(result);
+                waiting.push((target, result));
+            }
+            steps.push(self.moved(target, self.operand(value), result)?);
         }
-        for (&slot, &result) in spares.iter().zip(results) {
-            steps.push(self.moved(
-                self.homes[&result],
-                Operand { slot, is_last_use: true },
-                result,
-            )?);
+        for &(slot, result) in &waiting {
+            let source = Operand { slot, is_last_use: true };
+            steps.push(self.moved(self.homes[&result], source, result)?);
         }
-        self.free.extend(spares.iter().map(|spare| spare.index));
+        self.free.extend(waiting.iter().map(|(spare, _)| spare.index));
         self.free.extend(live.iter().map(|value| self.homes[value].index));
         Ok(steps)
     }
@@ -214,6 +219,9 @@ impl Lowering<'_> {
             ),
             op => self.simple(op, results[0])?,
         };
+        if let Some(last) = steps.last_mut() {
+            last.foresee(&step);
+        }
         steps.push(step);
         Ok(())
     }
@@ -239,8 +247,11 @@ impl Lowering<'_> {
                 let operands =
                     [0, 1, 2].map(|index| self.operand(*values.get(index).unwrap_or(&values[0])));
                 let dtype = self.dtype(values[values.len() - 1]);
-                let vector_loop = vector_loop(*operator, dtype)?;
-                Step::Map(out, Map { operator: *operator, dtype, operands, vector_loop })
+                if out.elements == 1 {
+                    return single_step(out, *operator, dtype, operands);
+                }
+                let (operator, vector_loop) = (*operator, vector_loop(*operator, dtype)?);
+                Step::Map(out, Map { operator, dtype, operands, vector_loop, last_use_if: None })
             }
             Op::Remap(source, coordinates) => {
                 Step::Remap(out, self.homes[source], self.remap(axes, *source, coordinates)?)
@@ -261,7 +272,8 @@ impl Lowering<'_> {
         let slot = self.homes[&value];
         let place = self.place(value, access, access.scatters)?;
         let tensors = &self.routine.tensors;
-        let is_plain = self.use_counts[value.0] == 1
+        let is_plain = slot.elements > 1
+            && self.use_counts[value.0] == 1
             && self.dying.contains(&value)
             && access.mask.is_none()
             && !tensors[access.tensor].contended;
@@ -357,6 +369,9 @@ impl Lowering<'_> {
     /// Moves a tile that has the type of `like`.
     fn moved(&self, out: Slot, source: Operand, like: Value) -> Result<Step> {
         let dtype = self.dtype(like);
+        if out.elements == 1 {
+            return single_step(out, Operator::Bitcast(dtype), dtype, [source; 3]);
+        }
         Ok(Step::Move(out, Move { source, copy: vector_loop(Operator::Bitcast(dtype), dtype)? }))
     }
 
@@ -391,7 +406,9 @@ impl Lowering<'_> {
             let strides = self.placement.axes(Value(value)).iter().map(stride).collect();
             Named { slot: self.homes[&Value(value)].index, strides }
         };
-        Walk::new(axes, (position, guards), in_order, &mut self.routine.scalars, &named)
+        let position = position.without_remainders();
+        let guards: Vec<_> = guards.iter().map(Expr::without_remainders).collect();
+        Walk::new(axes, (&position, &guards), in_order, &mut self.routine.scalars, &named)
     }
 
     fn operand(&self, value: Value) -> Operand {
@@ -450,4 +467,15 @@ impl Lowering<'_> {
 fn vector_loop(operator: Operator, dtype: DType) -> Result<Loop> {
     loops::for_operator(operator, dtype)
         .ok_or_else(|| error!(Internal, "no {operator:?} on {dtype}"))
+}
+
+fn single_step(
+    out: Slot,
+    operator: Operator,
+    dtype: DType,
+    operands: [Operand; 3],
+) -> Result<Step> {
+    let function = single::for_operator(operator, dtype)
+        .ok_or_else(|| error!(Internal, "no {operator:?} on {dtype}"))?;
+    Ok(Step::Single(out, function, operands.map(|operand| operand.slot.index)))
 }

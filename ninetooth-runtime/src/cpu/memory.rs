@@ -96,8 +96,17 @@ pub fn typed<T: Pod>(bytes: Bytes<'_>) -> &[Cell<T>] {
 #[inline]
 pub fn copy_cells<T: Pod>(to: &[Cell<T>], from: &[Cell<T>]) {
     let count = to.len().min(from.len());
+    let (from, to) = (from.as_ptr().cast::<u8>(), to.as_ptr().cast_mut().cast());
     // SAFETY: both have that many, and cells may be written.
-    unsafe { ptr::copy(from.as_ptr().cast::<T>(), to.as_ptr().cast_mut().cast(), count) }
+    unsafe {
+        // A short copy of a known size needs no call.
+        match count * size_of::<T>() {
+            32 => ptr::copy(from, to, 32),
+            64 => ptr::copy(from, to, 64),
+            128 => ptr::copy(from, to, 128),
+            bytes => ptr::copy(from, to, bytes),
+        }
+    }
 }
 
 /// The bits of one element of `size` bytes.

@@ -3,11 +3,11 @@
 //!
 //! | Modules | What they do |
 //! |---|---|
-//! | `placement`, `lower` | Decide how each tile lies in memory, and turn a program into a `routine` of steps |
+//! | `placement`, `order`, `lower` | Decide how each tile lies in memory, and turn a program into a `routine` of steps |
 //! | `walk` | Cuts a tile into pieces over which an index map is affine |
 //! | `worker`, `access`, `atomics`, `frame` | Run the steps on one thread. A tile is a `view` of a buffer, or of a tensor |
 //! | `across`, `lines`, `product` | Reductions, scans and sorts; `dot` |
-//! | `loops`, `transfer`, `microkernel`, `bitonic` | The inner loops, which check their slices and then use pointers |
+//! | `loops`, `single`, `transfer`, `microkernel`, `bitonic` | The inner loops, which check their slices and then use pointers |
 //! | `memory`, `instructions` | Allocation; the choice of vector instructions |
 //!
 //! Outside the last two rows, `unsafe` only vouches for the addresses that the runtime passes in.
@@ -24,9 +24,11 @@ mod loops;
 mod lower;
 mod memory;
 mod microkernel;
+mod order;
 mod placement;
 mod product;
 mod routine;
+mod single;
 mod transfer;
 mod view;
 mod walk;

@@ -7,6 +7,7 @@ use super::across::Across;
 use super::atomics::Atomic;
 use super::loops::Loop;
 use super::product::Product;
+use super::single;
 use super::view::Slot;
 use super::walk::{Axis, Context, Register, Scalars, Walk};
 
@@ -45,6 +46,8 @@ pub enum Step {
     Index(Slot, Walk),
     Test(Slot, Walk),
     Map(Slot, Map),
+    /// A map or a move of one element, with the buffers of its operands.
+    Single(Slot, single::Function, [usize; 3]),
     Move(Slot, Move),
     /// Adds the product of two tiles to the result, with the help of a spare buffer.
     Dot(Slot, [Slot; 2], Product, usize),
@@ -83,6 +86,8 @@ pub struct Map {
     /// The first is repeated in place of any that the operator lacks.
     pub operands: [Operand; 3],
     pub vector_loop: Loop,
+    /// A `bool` tile and an operand. If the tile is true throughout, nothing reads that operand's elements again.
+    pub last_use_if: Option<(usize, usize)>,
 }
 
 pub struct Move {
@@ -98,6 +103,18 @@ pub struct Place {
 }
 
 impl Step {
+    /// Lets a map write over an operand, if the next step only wants that where it undoes the map.
+    pub fn foresee(&mut self, next: &Step) {
+        let (Step::Map(out, map), Step::Map(_, choice)) = (self, next) else { return };
+        let [condition, new, old] = choice.operands.map(|operand| operand.slot.index);
+        let undoes = choice.operator == Operator::Select
+            && new == out.index
+            && choice.operands[2].is_last_use
+            && ![new, old].contains(&condition);
+        let updated = map.operands.iter().position(|operand| operand.slot.index == old);
+        map.last_use_if = updated.filter(|_| undoes).map(|updated| (condition, updated));
+    }
+
     /// If this reduces the contiguous lines of `select(a == b, _, _)`, which the last two steps make for it alone, it takes
     /// those out and gives one step for all three. The caller vouches that it is the minimum of `u32`s.
     pub fn after_choice_of_equals(&self, steps: &mut Vec<Step>) -> Option<Step> {

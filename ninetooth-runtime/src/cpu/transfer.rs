@@ -120,6 +120,14 @@ unsafe fn copy<T: Pod>(to: *mut T, from: *const T, mut dims: [Dim; DIMS]) {
     if size_of::<T>() == 4 && unsafe { avx::try_transpose(to.cast(), from.cast(), dims) } {
         return;
     }
+    if (to_stride, from_stride, dims[1].to, dims[1].from) == (1, 0, count as i64, 1) {
+        // SAFETY: as the caller promises.
+        match count {
+            2 => return unsafe { repeat::<T, 2>(to, from, dims) },
+            4 => return unsafe { repeat::<T, 4>(to, from, dims) },
+            _ => {}
+        }
+    }
     if count < SHORT {
         let longest = (0..DIMS).rev().max_by_key(|&dim| dims[dim].count).unwrap_or(0);
         dims[..=longest].rotate_right(1);
@@ -160,6 +168,24 @@ unsafe fn copy<T: Pod>(to: *mut T, from: *const T, mut dims: [Dim; DIMS]) {
         ),
         _ => lines!(to_stride as isize, from_stride as isize),
     }
+}
+
+/// Writes each element of a contiguous second dimension `N` times in a row.
+///
+/// # Safety
+/// As for [`copy`].
+unsafe fn repeat<T: Pod, const N: usize>(to: *mut T, from: *const T, mut dims: [Dim; DIMS]) {
+    let count = std::mem::replace(&mut dims[1], Dim::UNIT).count;
+    for_each_start(to, from, &dims, |to, from| {
+        for index in 0..count {
+            // SAFETY: each run is among the caller's elements.
+            unsafe {
+                to.cast::<[T; N]>()
+                    .add(index)
+                    .write_unaligned([from.add(index).read_unaligned(); N])
+            }
+        }
+    })
 }
 
 /// Visits the first element of each line along the first dimension.
@@ -263,9 +289,9 @@ mod tests {
     #[test]
     fn any_strides_copy_what_plain_loops_do() {
         let mut random = rand::rngs::SmallRng::seed_from_u64(0);
-        for _ in 0..400 {
+        for _ in 0..1000 {
             let size = 1 << random.random_range(0..4);
-            let counts = [0; DIMS].map(|_| *[1, 1, 2, 3, 8, 11].choose(&mut random).unwrap());
+            let counts = [0; DIMS].map(|_| *[1, 1, 2, 3, 4, 8, 11].choose(&mut random).unwrap());
             let mut strides = |may_repeat: bool| {
                 let mut order = [0, 1, 2, 3];
                 order.shuffle(&mut random);

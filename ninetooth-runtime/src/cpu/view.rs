@@ -31,8 +31,6 @@ pub struct Shape {
     pub rows: usize,
     /// In each row.
     pub chunks: usize,
-    /// Whether only the first element matters.
-    pub is_single: bool,
 }
 
 /// Kinds of view. Whatever can read one kind can read those before it.
@@ -78,14 +76,14 @@ impl<'a> View<'a> {
 
 impl Shape {
     pub fn new(rows: usize, chunks: usize) -> Shape {
-        Shape { rows, chunks, is_single: false }
+        Shape { rows, chunks }
     }
 
     /// `innermost` is the extent along which neighbours are next to each other.
     pub fn of_tile(elements: usize, innermost: usize) -> Shape {
         match innermost.is_multiple_of(LANES) {
             true => Shape::new(elements / innermost, innermost / LANES),
-            false => Shape { rows: 1, chunks: elements.div_ceil(LANES), is_single: elements == 1 },
+            false => Shape::new(1, elements.div_ceil(LANES)),
         }
     }
 }

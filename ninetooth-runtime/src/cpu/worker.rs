@@ -11,7 +11,7 @@ use super::access::{self, Source, Tensor};
 use super::frame::{Arena, Frame};
 use super::routine::{Map, Move, Operand, Place, Routine, Step};
 use super::view::{Form, LANES, Shape, Slot, View};
-use super::walk::{Axis, Context, Piece, floor_div};
+use super::walk::{Axis, Context, Plane, Whole, floor_div};
 use super::{lines, loops, memory};
 use crate::lock;
 
@@ -64,6 +64,10 @@ impl<'a> Worker<'a> {
             Step::Index(out, walk) => access::positions(context, out, walk)?,
             Step::Test(out, walk) => access::existence(context, out, walk)?,
             Step::Map(out, map) => self.map(out, map),
+            Step::Single(out, function, [a, b, c]) => {
+                frame.own(out);
+                function(frame.word(out.index), frame.word(*a), frame.word(*b), frame.word(*c))
+            }
             Step::Move(out, Move { source, copy }) => {
                 if !self.take_over(out, source) {
                     copy(&frame.own(out), &[frame.view(source.slot.index); 3], out.shape);
@@ -128,13 +132,13 @@ impl<'a> Worker<'a> {
 
     fn map(&self, out: &Slot, map: &Map) {
         let frame = &self.context.frame;
-        let views @ [a, b, c] = &self.operand_views(map);
-        if map.operator == Operator::Select && a.is_uniform() {
+        if map.operator == Operator::Select && frame.view(map.operands[0].slot.index).is_uniform() {
             let chosen = if self.is_true(&map.operands[0].slot) { 1 } else { 2 };
             if self.take_over(out, &map.operands[chosen]) {
                 return;
             }
         }
+        let views @ [a, b, c] = &self.operand_views(map);
         // Operands that are all broadcast along an axis give a result that is too.
         let has_one_row = out.loosest >= Form::Pitched && a.pitch | b.pitch | c.pitch == 0;
         let has_one_chunk = out.loosest == Form::Broadcast && a.step | b.step | c.step == 0;
@@ -148,20 +152,24 @@ impl<'a> Worker<'a> {
                 step: if has_one_chunk { 0 } else { chunk_bytes },
             };
             frame.set_view(out.index, view);
-            return (map.vector_loop)(&view, views, Shape { rows, chunks, ..out.shape });
+            return (map.vector_loop)(&view, views, Shape::new(rows, chunks));
         }
         // Writing over an operand keeps fewer lines in the cache.
-        let is_reusable = |operand: &&Operand| {
-            operand.is_last_use
+        let is_all_true =
+            |index| frame.view(index).is_uniform() && frame.view(index).bytes[0].get() != 0;
+        let undone = map.last_use_if.filter(|&(condition, _)| is_all_true(condition));
+        let is_reusable = |&(place, operand): &(usize, &Operand)| {
+            (operand.is_last_use || undone.is_some_and(|(_, updated)| updated == place))
                 && operand.slot.size == out.size
                 && frame.form(&operand.slot) == Form::Owned
         };
-        if let Some(operand) = map.operands.iter().find(is_reusable) {
+        if let Some((_, operand)) = map.operands.iter().enumerate().find(is_reusable) {
             frame.swap_buffers(out.index, operand.slot.index);
         }
         (map.vector_loop)(&frame.own(out), views, out.shape);
     }
 
+    #[inline(always)]
     fn operand_views(&self, Map { operands: [a, b, c], .. }: &Map) -> [View<'a>; 3] {
         let frame = &self.context.frame;
         [frame.view(a.slot.index), frame.view(b.slot.index), frame.view(c.slot.index)]
@@ -189,12 +197,29 @@ impl<'a> Worker<'a> {
             let tile = context.frame.view(value.index).bytes;
             return access::scatter(place.written(context), tensor, tile);
         }
+        match place.walk.whole(context, value)? {
+            Some(Whole::Missing) => return Ok(()),
+            Some(Whole::Present(plane)) if value.elements == 1 => {
+                let tile = context.frame.buffer(value.index);
+                return tensor.set(plane.start, memory::get(tile, value.size, 0)?);
+            }
+            Some(Whole::Present(plane)) => {
+                if let Some(step) = producer
+                    && self.produce_in_place(step, value, tensor, plane)?
+                {
+                    return Ok(());
+                }
+            }
+            None => {}
+        }
         place.walk.for_each_piece(context, &mut |piece| {
             if !piece.exists {
                 return Ok(());
             }
             if let Some(step) = producer.take() {
-                if self.produce_in_place(step, value, tensor, piece)? {
+                if let Some(plane) = piece.as_plane(value)
+                    && self.produce_in_place(step, value, tensor, plane)?
+                {
                     return Ok(());
                 }
                 self.step(step)?;
@@ -203,16 +228,16 @@ impl<'a> Worker<'a> {
         })
     }
 
-    /// Runs a step with a piece of a tensor as its result, if the piece is the whole tile and its
-    /// strides suit the step. No operand can be a view of that tensor, since it is written.
+    /// Runs a step with a part of a tensor as its result, if its strides suit the step. No operand can be a view of that
+    /// tensor, since it is written.
     fn produce_in_place(
         &self,
         step: &Step,
         out: &Slot,
         tensor: Tensor<'_>,
-        piece: &Piece,
+        plane: Plane,
     ) -> Result<bool> {
-        let Some(target) = access::in_place(out, tensor.bytes, piece) else { return Ok(false) };
+        let Some(target) = access::in_place(out, tensor.bytes, plane) else { return Ok(false) };
         let context = &self.context;
         let (source, walk) = match step {
             Step::Map(_, map) => {
@@ -228,6 +253,7 @@ impl<'a> Worker<'a> {
     }
 
     /// A tensor's memory, and the lock that goes with it if programs may collide there.
+    #[inline(always)]
     fn tensor(&self, place: &Place) -> (Tensor<'a>, Option<MutexGuard<'a, ()>>) {
         let usage = &self.routine.tensors[place.tensor];
         let words = &self.words[self.routine.arguments + 2 * place.tensor..];

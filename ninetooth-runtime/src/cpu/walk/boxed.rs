@@ -6,7 +6,7 @@ use ninetooth_core::Result;
 use super::cover::Span;
 use super::scalars::{Register, floor_div};
 use super::tape::{Node, NodeId, Tape};
-use super::{Axis, Context, Piece};
+use super::{Axis, Context, Piece, Plane, Whole};
 use crate::cpu::transfer::{DIMS, Dim};
 
 pub struct Boxed {
@@ -52,6 +52,40 @@ impl Boxed {
         })
     }
 
+    /// The position of the first element.
+    #[inline]
+    pub fn origin(&self, context: &Context<'_>) -> i64 {
+        self.position.constant.map_or(0, |at| context.get(at))
+    }
+
+    /// `None` if only some elements exist, or the map is not affine in rows of so many columns.
+    #[inline(always)]
+    pub fn whole(&self, context: &Context<'_>, columns: usize) -> Option<Whole> {
+        let slope_of = |slope: Option<Register>| slope.map_or(1, |at| context.get(at));
+        let mut all_exist = true;
+        for Linear { constant, terms } in &self.guards {
+            let value = constant.map_or(0, |at| context.get(at));
+            let reach = terms.first().map_or(0, |&(dim, slope)| {
+                slope_of(slope).saturating_mul(self.dims[dim].count as i64 - 1)
+            });
+            if value.saturating_add(reach.max(0)) < 0 {
+                return Some(Whole::Missing);
+            }
+            all_exist &= value.saturating_add(reach.min(0)) >= 0;
+        }
+        let [inner, outer, further, _] = &self.dims;
+        (all_exist && inner.to <= 1).then_some(())?;
+        let (mut along, mut down) = (0i64, 0i64);
+        for &(dim, slope) in &self.position.terms {
+            along = along.wrapping_add(if dim == 0 { slope_of(slope) } else { 0 });
+            down = down.wrapping_add(if dim == 0 { 0 } else { slope_of(slope) });
+        }
+        (further.count == 1 || self.position.terms.is_empty()).then_some(())?;
+        let outer = Dim { from: down, ..*outer };
+        Plane::new(self.origin(context), Dim { from: along, ..*inner }, outer, columns)
+            .map(Whole::Present)
+    }
+
     #[inline]
     pub fn for_each_piece(
         &self,
@@ -89,7 +123,7 @@ impl Boxed {
             piece.dims[dim].count = (range.end - range.start) as usize;
         }
         piece.exists = true;
-        piece.start = get(self.position.constant, 0);
+        piece.start = self.origin(context);
         for &(dim, slope) in &self.position.terms {
             let slope = get(slope, 1);
             piece.dims[dim].from = piece.dims[dim].from.wrapping_add(slope);

@@ -4,11 +4,12 @@
 //! that of a flattened, broadcast or windowed view, apart from its ragged ends.
 //!
 //! `cover` cuts any map, and `pointwise` evaluates any map element by element. `boxed` and `indexed` are shorter ways
-//! for the usual ones.
+//! for the usual ones, and a `plane` needs no pieces at all.
 
 mod boxed;
 mod cover;
 mod indexed;
+mod plane;
 mod pointwise;
 mod scalars;
 mod tape;
@@ -25,9 +26,11 @@ use super::frame::{Arena, Frame};
 use super::instructions::vectorised;
 use super::memory;
 use super::transfer::{DIMS, Dim};
+use super::view::Slot;
 use boxed::Boxed;
 use cover::{Cover, Region, Span};
 use indexed::Indexed;
+pub use plane::{Plane, Whole};
 use pointwise::STRIP;
 pub use scalars::{Formula, Register, Scalars, floor_div};
 use tape::{Node, Tape};
@@ -149,6 +152,14 @@ impl Walk {
         self.indexed.as_deref()
     }
 
+    /// The map over a whole tile, if it is quick to tell that no edge crosses it.
+    #[inline(always)]
+    pub fn whole(&self, context: &Context<'_>, tile: &Slot) -> Result<Option<Whole>> {
+        let Some(boxed) = &self.boxed else { return Ok(None) };
+        self.update_scalars(context)?;
+        Ok(boxed.whole(context, tile.columns()))
+    }
+
     pub fn for_each_piece(
         &self,
         context: &Context<'_>,
@@ -240,8 +251,12 @@ impl Walk {
         }
     }
 
-    /// The position, for a walk of one element.
+    /// The position, for a walk of one element and no guards.
     pub fn scalar(&self, context: &Context<'_>) -> Result<i64> {
+        if let Some(boxed) = &self.boxed {
+            self.update_scalars(context)?;
+            return Ok(boxed.origin(context));
+        }
         let mut value = 0;
         self.for_each_piece(context, &mut |piece| {
             value = piece.start;
@@ -250,6 +265,7 @@ impl Walk {
         Ok(value)
     }
 
+    #[inline]
     fn update_scalars(&self, context: &Context<'_>) -> Result<()> {
         for &(register, formula) in &self.tape.updates {
             context.registers[register].set(match formula {

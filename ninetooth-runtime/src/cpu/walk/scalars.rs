@@ -20,6 +20,8 @@ pub enum Formula {
     /// `a b + c`.
     MultiplyAdd([Register; 3]),
     Binary(Binary, [Register; 2]),
+    /// The divisor that does the work of two in turn.
+    Divisors([Register; 2]),
 }
 
 /// The formula of each register. Each reads only registers before its own.
@@ -38,7 +40,9 @@ impl Scalars {
                 Formula::Constant(_) | Formula::Argument(_) => false,
                 Formula::Variable(_) | Formula::Loaded(_) => true,
                 Formula::MultiplyAdd(operands) => operands.iter().any(|&at| self.varies[at]),
-                Formula::Binary(_, operands) => operands.iter().any(|&at| self.varies[at]),
+                Formula::Binary(_, operands) | Formula::Divisors(operands) => {
+                    operands.iter().any(|&at| self.varies[at])
+                }
             });
             self.formulas.push(formula);
             self.formulas.len() - 1
@@ -66,7 +70,7 @@ impl Scalars {
 
 impl Formula {
     /// The value of a formula that reads nothing but registers.
-    #[inline]
+    #[inline(always)]
     pub fn evaluate(self, registers: &[Cell<i64>]) -> i64 {
         let get = |register: Register| registers[register].get();
         match self {
@@ -78,6 +82,7 @@ impl Formula {
             }
             Formula::Binary(Binary::Min, [a, b]) => get(a).min(get(b)),
             Formula::Binary(Binary::Max, [a, b]) => get(a).max(get(b)),
+            Formula::Divisors([a, b]) => get(a).max(1).saturating_mul(get(b).max(1)),
             Formula::Argument(_) | Formula::Variable(_) | Formula::Loaded(_) => 0,
         }
     }

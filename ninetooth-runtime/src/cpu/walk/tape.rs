@@ -159,6 +159,11 @@ impl Compiler<'_> {
     }
 
     fn binary(&mut self, op: Binary, a: &Expr, b: &Expr) -> Operand {
+        if op == Binary::Div
+            && let Some(quotient) = self.nested_quotient(a, b)
+        {
+            return Operand::Node(quotient);
+        }
         if let [Operand::Scalar(a), Operand::Scalar(b)] = [self.expr(a), self.expr(b)] {
             return Operand::Scalar(self.scalar(Formula::Binary(op, [a, b])));
         }
@@ -172,6 +177,29 @@ impl Compiler<'_> {
                 self.push(Node::Remainder([a, b, quotient]))
             }
         })
+    }
+
+    /// Makes `(x / a) / b` one division, for scalar divisors. A piece then need not end with each period of `a`.
+    fn nested_quotient(&mut self, mut dividend: &Expr, divisor: &Expr) -> Option<NodeId> {
+        let is_scalar =
+            |expr: &Expr| !expr.mentions(|var| matches!(var, Var::Element(_) | Var::Value(_)));
+        let mut divisors = vec![divisor];
+        while let [term] = dividend.terms()
+            && let ([atom], 1, 0) = (&term.factors[..], term.coefficient, dividend.offset())
+            && let Tree::Binary(Binary::Div, inner, by) = atom.node()
+        {
+            dividend = inner;
+            divisors.push(by);
+        }
+        (divisors.len() > 1 && !is_scalar(dividend) && divisors.iter().copied().all(is_scalar))
+            .then_some(())?;
+        let mut product = self.scalar(Formula::Constant(1));
+        for divisor in divisors {
+            let Operand::Scalar(factor) = self.expr(divisor) else { return None };
+            product = self.scalar(Formula::Divisors([product, factor]));
+        }
+        let operands = [self.node(dividend), self.push(Node::Sum(product, Vec::new()))];
+        Some(self.quotient(operands))
     }
 
     fn quotient(&mut self, operands: [NodeId; 2]) -> NodeId {

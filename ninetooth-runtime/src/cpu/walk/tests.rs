@@ -2,6 +2,7 @@ use rand::prelude::*;
 use rand::rngs::SmallRng;
 
 use super::*;
+use crate::cpu::view::{Form, Shape};
 
 fn coordinates<const RANK: usize>(extents: [usize; RANK]) -> [Expr; RANK] {
     std::array::from_fn(|axis| Expr::index(Var::Element(axis), extents[axis] as i64))
@@ -49,6 +50,21 @@ fn check(
         let exists = guards.iter().all(|guard| guard.evaluate(&value_of) >= 0);
         (index as i64, exists.then(|| position.evaluate(&value_of)))
     });
+    let elements = extents.iter().product();
+    let innermost = extents.iter().rev().find(|&&extent| extent > 1).unwrap_or(&1);
+    let shape = Shape::of_tile(elements, *innermost);
+    let tile = Slot { index: 0, size: 1, elements, shape, loosest: Form::Owned };
+    if let Some(whole) = walk.whole(&context, &tile).unwrap() {
+        let at = |index: usize| match whole {
+            Whole::Missing => None,
+            Whole::Present(Plane { start, down, along }) => {
+                let [row, column] = [index / tile.columns(), index % tile.columns()];
+                Some(start + row as i64 * down + column as i64 * along)
+            }
+        };
+        let is_right = expected.clone().all(|(index, position)| at(index as usize) == position);
+        assert!(is_right, "{position} if {guards:?} on {extents:?}");
+    }
     let mut pieces = 0;
     let mut by_pieces = Vec::new();
     let mut by_elements = Vec::new();
@@ -94,6 +110,17 @@ fn a_period_is_folded_into_one_piece_between_its_ragged_ends() {
         check(&[1024], &position, &[-&index + 2999], 2, false);
         check(&[1024], &position, &[], 1, true);
     }
+}
+
+#[test]
+fn rows_that_follow_each_other_are_one_piece_for_each_image() {
+    let [element] = coordinates([1024]);
+    let index = Expr::index(Var::Program(0), 9) * 1024 + element;
+    let [image, row, column] = &index.unravel(&[9, 50, 60].map(Expr::from))[..] else {
+        unreachable!()
+    };
+    let position = (image * 7000 + row * 60 + column).without_remainders();
+    assert_eq!([1, 2].map(|program| check(&[1024], &position, &[], program, false)), [1, 2]);
 }
 
 #[test]
@@ -160,8 +187,16 @@ fn random_map(random: &mut SmallRng, extents: &[usize], depth: usize) -> Expr {
 
 #[test]
 fn random_maps_visit_each_element_once_with_its_position() {
-    let shapes: [&[usize]; 7] =
-        [&[1], &[200], &[5, 1, 2], &[24, 20], &[2, 40, 3], &[3, 96], &[2, 3, 2, 2, 4, 3]];
+    let shapes: [&[usize]; 8] = [
+        &[1],
+        &[200],
+        &[5, 1, 2],
+        &[24, 20],
+        &[2, 40, 3],
+        &[3, 96],
+        &[4, 3, 16],
+        &[2, 3, 2, 2, 4, 3],
+    ];
     let mut random = SmallRng::seed_from_u64(0);
     for case in 0..1400 {
         let extents = shapes[case % shapes.len()];
