@@ -39,3 +39,17 @@ fn fitting_recovers_the_constants_behind_some_times() -> Result<()> {
     assert!((fitted.fma_rate - truth.fma_rate).abs() < 1e-6);
     Ok(())
 }
+
+#[test]
+fn a_cluster_of_two_saves_half_of_the_wider_operand() -> Result<()> {
+    let device = Device::offline("sm_90a")?;
+    let [a, b, mut out] = [(); 3].map(|()| Tensor::<bf16>::empty(&device, [4096, 4096]).unwrap());
+    let tile = Config::new().with("bm", 128).with("bn", 256).with("bk", 64);
+    for (cluster, expected) in [(1, 0), (2, 32 * 16 * 256 * 4096)] {
+        let config = tile.clone().with("cluster", cluster);
+        let launch = || ninetooth::ops::Mm::call(&a, &b, &mut out).pin(&config).launch();
+        let predictor = ninetooth_runtime::predictor(&device, launch)?.unwrap();
+        assert_eq!(predictor.bytes_saved_by_multicast(), f64::from(expected));
+    }
+    Ok(())
+}

@@ -163,6 +163,19 @@ impl<'a> Model<'a> {
         Ok((start + soft_max(&limits, 6)) / clock)
     }
 
+    /// The bytes that a launch does not fetch from L2, because its clusters multicast them.
+    pub fn bytes_saved_by_multicast(&self, outline: &Outline) -> f64 {
+        let program = &self.schedule.program;
+        let mut shared = 0.0;
+        for (pipeline, fills) in self.schedule.pipelines.iter().zip(&self.counts.fills) {
+            for load in pipeline.fetched().filter(|load| load.multicast) {
+                let ty = program.function.ty(load.value);
+                shared += fills * (ty.elements() * ty.dtype.size()) as f64;
+            }
+        }
+        shared * program.count(self.arguments) as f64 * (1.0 - 1.0 / outline.cluster as f64)
+    }
+
     /// The blocks that one multiprocessor has room for. The driver takes 1 KiB of shared memory for each.
     fn resident_blocks(
         &self,

@@ -299,15 +299,20 @@ pub struct Predictor {
 
 impl Predictor {
     pub fn micros(&self, constants: &Constants) -> Result<f64> {
-        let mut model = dot_cost::Model::new(
-            self.schedule.clone(),
-            constants,
-            &self.machine,
-            &self.arguments,
-            &Sample::default(),
-        );
+        let mut model = self.model(constants);
         let outline = model.outline(self.settings);
         model.time(&outline)
+    }
+
+    pub fn bytes_saved_by_multicast(&self) -> f64 {
+        let mut model = self.model(&Constants::FITTED);
+        let outline = model.outline(self.settings);
+        model.bytes_saved_by_multicast(&outline)
+    }
+
+    fn model<'a>(&'a self, constants: &'a Constants) -> dot_cost::Model<'a> {
+        let Predictor { schedule, machine, arguments, .. } = self;
+        dot_cost::Model::new(schedule.clone(), constants, machine, arguments, &Sample::default())
     }
 }
 
@@ -359,8 +364,8 @@ fn mix_in_splits(ranked: &mut [&Ranked]) {
     }
 }
 
-/// The winner, and those of its family that differ from it in one setting. Split runners-up have raced with only one number
-/// of warps, and come back with the others.
+/// The winner, and those of its family that differ from it in one setting. A runner-up may have raced without
+/// multicast or, if it is split, with only one number of warps. It comes back with those changed.
 pub fn siblings(
     ranked: &[Ranked],
     winner: &ConfigValues,
@@ -370,10 +375,11 @@ pub fn siblings(
         family(other) == family(own) && other.settings_changed(own) <= 1
     };
     let is_sibling = |other: &&ConfigValues| {
-        is_near(other, winner)
-            || runners_up
-                .iter()
-                .any(|own| is_near(other, own) && other.settings.warps != own.settings.warps)
+        let may_beat = |own: &ConfigValues| {
+            other.settings.warps != own.settings.warps
+                || other.settings.cluster > own.settings.cluster
+        };
+        is_near(other, winner) || runners_up.iter().any(|own| is_near(other, own) && may_beat(own))
     };
     ranked.iter().map(|ranked| &ranked.config).filter(is_sibling).cloned().collect()
 }
@@ -427,14 +433,22 @@ mod tests {
     }
 
     #[test]
-    fn only_split_runners_up_come_back_and_only_with_other_warps() {
+    fn runners_up_come_back_only_with_multicast_or_if_split_with_other_warps() {
         let config = |block: i64, splits: usize, warps: usize, stages: usize| {
             let settings = LaunchSettings { splits, warps, stages, ..LaunchSettings::default() };
             ConfigValues { tunables: vec![block], settings }
         };
         let (winner, runners_up) =
             (config(16, 8, 8, 2), [config(32, 8, 8, 4), config(64, 1, 8, 4)]);
-        let back = [winner.clone(), config(16, 8, 8, 3), config(16, 8, 4, 2), config(32, 8, 4, 4)];
+        let mut multicast = runners_up[1].clone();
+        multicast.settings.cluster = 2;
+        let back = [
+            winner.clone(),
+            config(16, 8, 8, 3),
+            config(16, 8, 4, 2),
+            config(32, 8, 4, 4),
+            multicast,
+        ];
         let out =
             [config(16, 8, 4, 3), config(32, 8, 8, 3), config(32, 8, 4, 3), config(64, 1, 4, 4)];
         let ranked = |config: &ConfigValues| Ranked {

@@ -15,8 +15,7 @@ use crate::launch::request::Argument;
 use crate::storage::Storage;
 use crate::tensor::RawTensor;
 
-/// A race rotates over this many bytes, if at most `MAX_SETS` sets have as many. With half as many, enough stays in an H100's L2 to
-/// change the order of close configs.
+/// A race rotates over this many bytes, if at most `MAX_SETS` sets have as many. The benchmarks do the same.
 const ROTATION_BYTES: usize = 256 << 20;
 pub const MAX_SETS: usize = 32;
 

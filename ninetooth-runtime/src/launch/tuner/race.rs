@@ -38,9 +38,10 @@ const HOPELESS: f64 = 2.0;
 const UPSET: f64 = 1.1;
 const UPSET_MICROS: f64 = 1.5;
 
-/// A race is too short to meet the card's power limit. Where tensor cores bound a launch, one that multicasts its tiles loses 2 to 3%
-/// less to that limit, so its time counts as this share of what it is.
-const MULTICAST_CREDIT: f64 = 0.975;
+/// A race is too short to meet the card's power limit, and multicast saves power. Where tensor cores bound a launch, the last
+/// round takes a microsecond off its time for so many bytes that L2 need not send, up to a share of that time.
+const BYTES_FOR_A_MICROSECOND: f64 = 90e6;
+const MOST_CREDIT: f64 = 0.03;
 
 /// Shorter launches leave the tensor cores idle for too much of their time to be throttled.
 const THROTTLED_MICROS: f64 = 100.0;
@@ -57,7 +58,7 @@ struct Round {
     timings: usize,
     /// The most candidates that go on to the next round.
     survivors: usize,
-    /// A candidate goes on only if its score is at most this multiple of the best.
+    /// A candidate goes on only if its time is at most this multiple of the best.
     slack: f64,
 }
 
@@ -85,8 +86,6 @@ struct Candidate<'a> {
     sequence: Box<dyn Sequence>,
     /// The factor from the time of the sequence to that of one whole launch.
     scale: f64,
-    /// The factor from its time to its score.
-    credit: f64,
     /// Of the run that warms it up, which does not count among its `times`.
     first_micros: f64,
     /// In microseconds, in rising order.
@@ -102,8 +101,6 @@ struct Race<'a, 'call> {
     expected_micros: f64,
     /// Whether every other set is used twice in a row.
     repeats_sets: bool,
-    /// Whether a long run of launches would be throttled.
-    is_bound_by_power: bool,
     progress: Progress,
 }
 
@@ -111,23 +108,18 @@ impl Candidate<'_> {
     fn median(&self) -> f64 {
         self.times[(self.times.len() - 1) / 2]
     }
-
-    /// The lowest wins.
-    fn score(&self) -> f64 {
-        self.median() * self.credit
-    }
 }
 
 impl Round {
-    /// Leaves the candidates that go on. The best must be first.
+    /// Leaves the candidates that go on. The fastest must be first.
     fn eliminate(&self, candidates: &mut Vec<Candidate<'_>>) {
-        let best = candidates.first().map_or(0.0, Candidate::score);
-        candidates.retain(|candidate| candidate.score() <= best * self.slack);
+        let best = candidates.first().map_or(0.0, Candidate::median);
+        candidates.retain(|candidate| candidate.median() <= best * self.slack);
         candidates.truncate(self.survivors);
     }
 }
 
-/// The best candidate must be first. A config that has already been dropped has lost.
+/// The fastest candidate must be first. A config that has already been dropped has lost.
 fn has_lost_by_far(candidates: &[Candidate<'_>], config: Option<&ConfigValues>) -> bool {
     let own = candidates.iter().find(|candidate| Some(candidate.config) == config);
     own.is_none_or(|own| own.median() > UPSET * candidates[0].median() + UPSET_MICROS)
@@ -149,19 +141,8 @@ impl Tuner<'_, '_> {
             let progress = Progress::new(&format!("tuning {}", self.trace.name), steps);
             let repeats_sets = buffers.in_place.is_empty()
                 && configs.first().is_some_and(|first| self.also_times_in_l2(first));
-            let is_bound_by_power = self.is_on_real_gpu()
-                && expected_micros >= THROTTLED_MICROS
-                && configs.first().is_some_and(|first| self.space.is_bound_by_dots(first));
-            Race {
-                tuner: self,
-                queue,
-                buffers,
-                expected_micros,
-                repeats_sets,
-                is_bound_by_power,
-                progress,
-            }
-            .run(configs)
+            Race { tuner: self, queue, buffers, expected_micros, repeats_sets, progress }
+                .run(configs)
         })
     }
 
@@ -212,6 +193,10 @@ impl Race<'_, '_> {
             upset |= place == 0 && is_on_gpu && has_lost_by_far(&candidates, favourite);
             round.eliminate(&mut candidates);
         }
+        if is_on_gpu && candidates.len() > 1 {
+            // The bits of positive floats order as they do.
+            candidates.sort_by_cached_key(|it| self.time_under_load(it).to_bits());
+        }
         Ok(candidates.split_first().map(|(winner, others)| Outcome {
             winner: winner.config.clone(),
             runners_up: others.iter().map(|other| other.config.clone()).collect(),
@@ -219,6 +204,17 @@ impl Race<'_, '_> {
             upset,
             disagreement,
         }))
+    }
+
+    /// A candidate's time, less what multicast would win back in a long run.
+    fn time_under_load(&self, candidate: &Candidate<'_>) -> f64 {
+        let (space, config, micros) = (&self.tuner.space, candidate.config, candidate.median());
+        let saves_power = config.settings.cluster > 1
+            && micros >= THROTTLED_MICROS
+            && space.is_bound_by_dots(config);
+        let predictor = saves_power.then(|| space.predictor(config)).flatten();
+        let saved = predictor.map_or(0.0, |it| it.bytes_saved_by_multicast());
+        micros - (saved / BYTES_FOR_A_MICROSECOND).min(MOST_CREDIT * micros)
     }
 
     /// The configs that compile and fit. A full tuning has no budget.
@@ -295,9 +291,7 @@ impl Race<'_, '_> {
             only.programs = programs;
         }
         let sequence = device.0.backend.sequence(commands)?;
-        let has_credit = self.is_bound_by_power && config.settings.cluster > 1;
-        let credit = if has_credit { MULTICAST_CREDIT } else { 1.0 };
-        Ok(Candidate { config, sequence, scale, credit, first_micros: 0.0, times: Vec::new() })
+        Ok(Candidate { config, sequence, scale, first_micros: 0.0, times: Vec::new() })
     }
 
     fn launches_per_timing(
@@ -365,7 +359,7 @@ impl Race<'_, '_> {
         Ok(disagreement)
     }
 
-    /// Puts the best candidate first.
+    /// Puts the fastest candidate first.
     fn time_round(&self, round: &Round, candidates: &mut [Candidate<'_>]) -> Result<()> {
         let trace = self.tuner.trace;
         for _ in 0..round.timings {
@@ -374,7 +368,7 @@ impl Race<'_, '_> {
                 candidate.times.sort_by(f64::total_cmp);
             }
         }
-        candidates.sort_by(|a, b| a.score().total_cmp(&b.score()));
+        candidates.sort_by(|a, b| a.median().total_cmp(&b.median()));
         for candidate in candidates.iter() {
             let config = candidate.config.config(trace);
             let micros = candidate.median();
