@@ -223,7 +223,7 @@ impl Model {
         // Tiles that leave the first-level cache are slower for each element.
         let each = 3e-5 * (1.0 + self.largest_tile / 32768.0);
         let statements: f64 =
-            self.work.iter().map(|work| work.runs * (0.02 + work.elements * each)).sum();
+            self.work.iter().map(|work| work.runs * (0.06 + work.elements * each)).sum();
         statements + self.pieces * 0.05 + self.multiplying
     }
 

@@ -174,6 +174,7 @@ unsafe fn copy<T: Pod>(to: *mut T, from: *const T, mut dims: [Dim; DIMS]) {
 ///
 /// # Safety
 /// As for [`copy`].
+#[inline(never)]
 unsafe fn repeat<T: Pod, const N: usize>(to: *mut T, from: *const T, mut dims: [Dim; DIMS]) {
     let count = std::mem::replace(&mut dims[1], Dim::UNIT).count;
     for_each_start(to, from, &dims, |to, from| {

@@ -40,6 +40,7 @@ enum Operand {
 }
 
 struct Compiler<'a> {
+    merges_divisions: bool,
     scalars: &'a mut Scalars,
     named: &'a dyn Fn(usize) -> Named,
     updates: Vec<(Register, Formula)>,
@@ -58,7 +59,27 @@ impl Tape {
         scalars: &mut Scalars,
         named: &dyn Fn(usize) -> Named,
     ) -> Tape {
+        let plain = Tape::compile((position, guards), false, scalars, named);
+        if plain.quotients() < 2 {
+            return plain;
+        }
+        // Merging gains nothing where the inner quotient is needed too.
+        let merged = Tape::compile((position, guards), true, scalars, named);
+        if merged.quotients() < plain.quotients() { merged } else { plain }
+    }
+
+    fn quotients(&self) -> usize {
+        self.nodes.iter().filter(|node| matches!(node, Node::Quotient(_))).count()
+    }
+
+    fn compile(
+        (position, guards): (&Expr, &[Expr]),
+        merges_divisions: bool,
+        scalars: &mut Scalars,
+        named: &dyn Fn(usize) -> Named,
+    ) -> Tape {
         let mut compiler = Compiler {
+            merges_divisions,
             scalars,
             named,
             updates: Vec::new(),
@@ -159,7 +180,8 @@ impl Compiler<'_> {
     }
 
     fn binary(&mut self, op: Binary, a: &Expr, b: &Expr) -> Operand {
-        if op == Binary::Div
+        if self.merges_divisions
+            && op == Binary::Div
             && let Some(quotient) = self.nested_quotient(a, b)
         {
             return Operand::Node(quotient);
