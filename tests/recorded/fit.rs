@@ -47,7 +47,7 @@ fn a_cluster_of_two_saves_half_of_the_wider_operand() -> Result<()> {
     let tile = Config::new().with("bm", 128).with("bn", 256).with("bk", 64);
     for (cluster, expected) in [(1, 0), (2, 32 * 16 * 256 * 4096)] {
         let config = tile.clone().with("cluster", cluster);
-        let launch = || ninetooth::ops::Mm::call(&a, &b, &mut out).pin(&config).launch();
+        let launch = || ninetooth::ops::Bmm::call(&a, &b, &mut out).pin(&config).launch();
         let predictor = ninetooth_runtime::predictor(&device, launch)?.unwrap();
         assert_eq!(predictor.bytes_saved_by_multicast(), f64::from(expected));
     }
