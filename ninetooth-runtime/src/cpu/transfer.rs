@@ -121,9 +121,10 @@ unsafe fn copy<T: Pod>(to: *mut T, from: *const T, mut dims: [Dim; DIMS]) {
         return;
     }
     if (to_stride, from_stride, dims[1].to, dims[1].from) == (1, 0, count as i64, 1) {
-        // SAFETY: as the caller promises.
         match count {
+            // SAFETY: as the caller promises.
             2 => return unsafe { repeat::<T, 2>(to, from, dims) },
+            // SAFETY: likewise.
             4 => return unsafe { repeat::<T, 4>(to, from, dims) },
             _ => {}
         }
