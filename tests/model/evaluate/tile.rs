@@ -70,7 +70,7 @@ impl Reason {
             dims: self.dims | other.dims,
             loops: self.loops | other.loops,
             wanders: self.wanders | other.wanders,
-            before_reshape: None,
+            before_reshape: self.before_reshape.filter(|&own| Some(own) == other.before_reshape),
         }
     }
 
@@ -88,7 +88,7 @@ impl Reason {
 
     /// Whether it outlives every reduction and loop that `other` does.
     pub fn is_within(self, other: Reason) -> bool {
-        self.and(other) == other.with_dims(other.dims)
+        self.and(other).with_dims(self.dims | other.dims) == other.with_dims(other.dims)
             && (other.before_reshape.is_none() || other.before_reshape == self.before_reshape)
     }
 }
