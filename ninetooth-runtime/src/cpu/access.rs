@@ -152,37 +152,47 @@ pub fn gather<'a>(
         Source::Tensor(tensor) => (tensor.bytes, tensor.may_be_borrowed, tensor.is_bool),
         Source::Tile(bytes) => (bytes, false, false),
     };
-    let borrow = |plane: Plane| {
-        let view = in_place(out, bytes, plane).filter(|view| {
-            let is_packed = view.pitch == out.columns() * out.size;
-            may_be_borrowed && out.loosest >= if is_packed { Form::Packed } else { Form::Pitched }
-        });
-        view.map(|view| context.frame.set_view(out.index, view)).is_some()
-    };
     match walk.whole(context, out)? {
         Some(Whole::Missing) => return splat(context, out, 0),
         Some(Whole::Present(plane)) if plane.is_uniform() => {
             let bits = memory::get(bytes, out.size, plane.start)?;
             return splat(context, out, if is_bool { u64::from(bits != 0) } else { bits });
         }
-        Some(Whole::Present(plane)) if borrow(plane) => return Ok(()),
+        Some(Whole::Present(plane)) if may_be_borrowed && borrow(context, out, bytes, plane) => {
+            return Ok(());
+        }
         _ => {}
     }
     let buffer = context.frame.own(out).bytes;
     if walk.is_pointwise() {
         gather_to(context, buffer, out.size, bytes, walk)?;
     } else {
-        walk.for_each_piece(context, &mut |piece| match may_be_borrowed
-            && piece.as_plane(out).is_some_and(borrow)
-        {
-            true => Ok(()),
-            false => read(&without_repeats(context, out, piece), buffer, out.size, bytes),
+        walk.for_each_piece(context, &mut |piece| {
+            if may_be_borrowed
+                && let Some(plane) = piece.as_plane(out)
+                && borrow(context, out, bytes, plane)
+            {
+                return Ok(());
+            }
+            read(&without_repeats(context, out, piece), buffer, out.size, bytes)
         })?;
     }
     if is_bool {
         normalise(buffer);
     }
     Ok(())
+}
+
+/// Makes a tile a view of a tensor, if the tile's readers accept that view.
+#[inline(always)]
+fn borrow<'a>(context: &Context<'a>, out: &Slot, tensor: Bytes<'a>, plane: Plane) -> bool {
+    let Some(view) = in_place(out, tensor, plane) else { return false };
+    let is_packed = view.pitch == out.columns() * out.size;
+    let is_accepted = out.loosest >= if is_packed { Form::Packed } else { Form::Pitched };
+    if is_accepted {
+        context.frame.set_view(out.index, view);
+    }
+    is_accepted
 }
 
 /// As [`gather`], into any packed memory.
@@ -305,18 +315,18 @@ pub fn existence(context: &Context<'_>, out: &Slot, walk: &Walk) -> Result<()> {
 
 /// Gives every element the same bits.
 pub fn splat(context: &Context<'_>, out: &Slot, bits: u64) -> Result<()> {
-    fn fill_chunk<T: Pod>(buffer: Bytes<'_>, bits: u64) {
-        let bytes = bits.to_ne_bytes();
-        let low = if cfg!(target_endian = "big") { 8 - size_of::<T>() } else { 0 };
-        let value = bytemuck::pod_read_unaligned(&bytes[low..][..size_of::<T>()]);
-        memory::typed::<T>(buffer)[..LANES].iter().for_each(|element| element.set(value));
+    fn repeat_first<T: Pod>(buffer: Bytes<'_>) {
+        let chunk = &memory::typed::<T>(buffer)[..LANES];
+        let first = chunk[0].get();
+        chunk.iter().for_each(|element| element.set(first));
     }
     let buffer = context.frame.own(out).bytes;
+    memory::set(buffer, out.size, 0, bits)?;
     if out.elements == 1 {
-        return memory::set(buffer, out.size, 0, bits);
+        return Ok(());
     }
     if out.loosest == Form::Broadcast {
-        by_size!(out.size, fill_chunk(buffer, bits));
+        by_size!(out.size, repeat_first(buffer));
         context.frame.set_view(out.index, View { bytes: buffer, pitch: 0, step: 0 });
         return Ok(());
     }

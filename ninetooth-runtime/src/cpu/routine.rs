@@ -86,8 +86,8 @@ pub struct Map {
     /// The first is repeated in place of any that the operator lacks.
     pub operands: [Operand; 3],
     pub vector_loop: Loop,
-    /// A `bool` tile and an operand. If the tile is true throughout, nothing reads that operand's elements again.
-    pub last_use_if: Option<(usize, usize)>,
+    /// A `bool` tile and a buffer. If the tile is true throughout, nothing reads that buffer's elements again.
+    pub last_use_if: Option<(Slot, usize)>,
 }
 
 pub struct Move {
@@ -111,8 +111,7 @@ impl Step {
             && new == out.index
             && choice.operands[2].is_last_use
             && ![new, old].contains(&condition);
-        let updated = map.operands.iter().position(|operand| operand.slot.index == old);
-        map.last_use_if = updated.filter(|_| undoes).map(|updated| (condition, updated));
+        map.last_use_if = undoes.then_some((choice.operands[0].slot, old));
     }
 
     /// If this reduces the contiguous lines of `select(a == b, _, _)`, which the last two steps make for it alone, it takes

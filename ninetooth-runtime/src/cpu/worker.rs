@@ -155,15 +155,14 @@ impl<'a> Worker<'a> {
             return (map.vector_loop)(&view, views, Shape::new(rows, chunks));
         }
         // Writing over an operand keeps fewer lines in the cache.
-        let is_all_true =
-            |index| frame.view(index).is_uniform() && frame.view(index).bytes[0].get() != 0;
-        let undone = map.last_use_if.filter(|&(condition, _)| is_all_true(condition));
-        let is_reusable = |&(place, operand): &(usize, &Operand)| {
-            (operand.is_last_use || undone.is_some_and(|(_, updated)| updated == place))
+        let is_all_true = |mask: &Slot| frame.view(mask.index).is_uniform() && self.is_true(mask);
+        let spent = map.last_use_if.filter(|(mask, _)| is_all_true(mask)).map(|(_, buffer)| buffer);
+        let is_reusable = |operand: &&Operand| {
+            (operand.is_last_use || spent == Some(operand.slot.index))
                 && operand.slot.size == out.size
                 && frame.form(&operand.slot) == Form::Owned
         };
-        if let Some((_, operand)) = map.operands.iter().enumerate().find(is_reusable) {
+        if let Some(operand) = map.operands.iter().find(is_reusable) {
             frame.swap_buffers(out.index, operand.slot.index);
         }
         (map.vector_loop)(&frame.own(out), views, out.shape);
