@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use ninetooth::Result;
-use ninetooth::ops::{Attention, alloc};
+use ninetooth::ops::{Attention, Bmm, alloc};
 use ninetooth::prelude::*;
 use ninetooth_core::gpu::ptx::needs_whole_program;
 
@@ -93,5 +93,24 @@ fn a_kernel_that_holds_a_long_aligned_row_is_a_whole_program() -> Result<()> {
         alloc::log_softmax(&Tensor::<bf16>::empty(&device, shape)?)?;
     }
     assert!(device.take_ptx().iter().map(|ptx| needs_whole_program(ptx)).eq([true, false]));
+    Ok(())
+}
+
+/// Linking such a GEMM, only to see it spill, takes several times as long as compiling it whole.
+#[test]
+fn a_gemm_that_would_spill_without_setmaxnreg_is_a_whole_program() -> Result<()> {
+    let device = Device::offline("sm_90a")?;
+    let x = Tensor::<f16>::empty(&device, [1, 2560, 2560])?;
+    let mut out = Tensor::<f16>::empty(&device, [1, 2560, 2560])?;
+    for (columns, is_whole) in [(128, false), (160, true)] {
+        let config =
+            Config::new().with("bm", 256).with("bn", columns).with("bk", 64).with("warps", 8);
+        let module = Bmm::call(&x, &x, &mut out).pin(&config).ptx("sm_90a")?;
+        assert_eq!(needs_whole_program(&module), is_whole, "{columns}");
+        for ptxas in assemblers().iter() {
+            let (log, _) = run_ptxas(ptxas, &module, "sm_90a", &["-v", "-c"]);
+            assert_eq!(spills(&log), is_whole, "{ptxas:?}: {log}");
+        }
+    }
     Ok(())
 }

@@ -34,7 +34,8 @@ fn add_line(line: &str, entries: &mut Vec<Entry>) -> Option<()> {
         ([".visible", ".entry", name], _) => {
             // The launch gives the number of blocks, so the simulator need not know if they persist.
             let interface = LaunchInterface { cluster: 1, ..LaunchInterface::default() };
-            let kernel = Kernel { interface, instructions: Vec::new() };
+            let kernel =
+                Kernel { interface, instructions: Vec::new(), relies_on_setmaxnreg: false };
             entries.push(Entry { name: name.strip_suffix('(')?.to_owned(), kernel, maps: 0 });
         }
         ([".param", ".align", "64", ".b8", _], Some(entry)) => entry.maps += 1,

@@ -48,6 +48,7 @@ pub fn kernel<'a>(mut tile: TileEmitter<'a>, plan: &'a KernelPlan, producers: &'
         plan.shared.consumer_temporaries + temporaries.consumer,
     );
     let count = |cluster| plan.schedule.scheduler.clusters(plan.program(), cluster);
+    kernel.relies_on_setmaxnreg = plan.relies_on_setmaxnreg();
     kernel.interface.persistent = true;
     kernel.interface.cluster = outline.cluster;
     kernel.interface.padding_blocks = count(outline.cluster) * outline.cluster as i64 - count(1);

@@ -180,6 +180,12 @@ impl KernelPlan {
         needed.ceil() as usize
     }
 
+    /// Whether the consumers need more registers than they have before `setmaxnreg`.
+    pub fn relies_on_setmaxnreg(&self) -> bool {
+        self.outline.register_split.is_some()
+            && self.estimated_registers() > registers::budget(self.outline.block_warps, None)
+    }
+
     /// Of one block.
     pub fn shared_bytes(&self) -> usize {
         (self.shared.consumer_temporaries + self.temporaries.consumer).max(self.least_shared_bytes)

@@ -367,7 +367,7 @@ impl Emitter {
             parameters: self.parameters,
             maps: self.maps,
         };
-        Kernel { interface, instructions }
+        Kernel { interface, instructions, relies_on_setmaxnreg: false }
     }
 }
 

@@ -8,6 +8,8 @@ use crate::target::Feature;
 pub struct Kernel {
     pub interface: LaunchInterface,
     pub instructions: Vec<Instruction>,
+    /// Whether it is expected to spill without the registers that `setmaxnreg` gives it.
+    pub relies_on_setmaxnreg: bool,
 }
 
 impl Kernel {
@@ -15,13 +17,14 @@ impl Kernel {
     /// makes. There a call follows the ABI: ptxas waits for each `wgmma` in turn, and moves the accumulators
     /// of `mma.sync` to callee-saved registers or to the stack. ptxas also stops saving registers for
     /// the sake of occupancy, so a long row that is held across its reductions takes up to twice as many.
+    /// And it ignores `setmaxnreg`.
     pub fn needs_whole_program(&self, arch: Arch) -> bool {
         let has_wgmma = self.has(|opcode| opcode == Opcode::Matrix(Matrix::WgmmaCommit));
         let has_mma = self.has(|opcode| matches!(opcode, Opcode::Matrix(Matrix::MmaSync(_))));
         // Before sm_90 the warp barriers of any pipeline are calls, in its innermost loop.
         let suffers = has_wgmma
             || !arch.has(Feature::InlineWarpSync) && (has_mma || self.interface.persistent);
-        suffers && self.makes_calls(arch) || self.holds_long_rows()
+        suffers && self.makes_calls(arch) || self.holds_long_rows() || self.relies_on_setmaxnreg
     }
 
     /// A row that is loaded in halves of words is left out: with fewer registers, too few of its loads are in flight.
@@ -39,8 +42,7 @@ impl Kernel {
             && (divisions >= 32 || loaded_words >= 24 && !self.interface.persistent)
     }
 
-    /// Whether its relocatable code may spill where that of a whole program would not. The linker also
-    /// ignores `setmaxnreg`.
+    /// Whether its relocatable code may spill where that of a whole program would not.
     pub fn may_spill_when_relocatable(&self, arch: Arch) -> bool {
         self.makes_calls(arch)
             || self.has(|opcode| matches!(opcode, Opcode::Transfer(Transfer::SetMaxNRegInc(_))))
