@@ -46,6 +46,9 @@ const MOST_CREDIT: f64 = 0.03;
 /// Shorter launches leave the tensor cores idle for too much of their time to be throttled.
 const THROTTLED_MICROS: f64 = 100.0;
 
+/// Ping-pong loses about this much in a long run that it does not in a race.
+const PING_PONG_HANDICAP: f64 = 1.01;
+
 /// The most instructions of a candidate. The driver takes about a second for these. While fewer than two candidates
 /// are so short, the limit grows.
 const MAX_INSTRUCTIONS: [usize; 3] = [12_000, 36_000, usize::MAX];
@@ -108,13 +111,18 @@ impl Candidate<'_> {
     fn median(&self) -> f64 {
         self.times[(self.times.len() - 1) / 2]
     }
+
+    /// The time by which it is ranked.
+    fn standing(&self) -> f64 {
+        self.median() * if self.config.settings.overlap > 2 { PING_PONG_HANDICAP } else { 1.0 }
+    }
 }
 
 impl Round {
     /// Leaves the candidates that go on. The fastest must be first.
     fn eliminate(&self, candidates: &mut Vec<Candidate<'_>>) {
-        let best = candidates.first().map_or(0.0, Candidate::median);
-        candidates.retain(|candidate| candidate.median() <= best * self.slack);
+        let best = candidates.first().map_or(0.0, Candidate::standing);
+        candidates.retain(|candidate| candidate.standing() <= best * self.slack);
         candidates.truncate(self.survivors);
     }
 }
@@ -208,7 +216,7 @@ impl Race<'_, '_> {
 
     /// A candidate's time, less what multicast would win back in a long run.
     fn time_under_load(&self, candidate: &Candidate<'_>) -> f64 {
-        let (space, config, micros) = (&self.tuner.space, candidate.config, candidate.median());
+        let (space, config, micros) = (&self.tuner.space, candidate.config, candidate.standing());
         let saves_power = config.settings.cluster > 1
             && micros >= THROTTLED_MICROS
             && space.is_bound_by_dots(config);
@@ -368,7 +376,7 @@ impl Race<'_, '_> {
                 candidate.times.sort_by(f64::total_cmp);
             }
         }
-        candidates.sort_by(|a, b| a.median().total_cmp(&b.median()));
+        candidates.sort_by(|a, b| a.standing().total_cmp(&b.standing()));
         for candidate in candidates.iter() {
             let config = candidate.config.config(trace);
             let micros = candidate.median();
