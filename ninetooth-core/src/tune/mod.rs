@@ -5,6 +5,7 @@ mod bound;
 mod constants;
 mod cost;
 mod dot_cost;
+mod entrants;
 mod inequalities;
 mod proposals;
 mod rank;
@@ -15,7 +16,8 @@ mod sketch;
 
 pub use bound::Bound;
 pub use constants::Constants;
-pub use rank::{Predictor, Ranked, neighbours, shortlist, siblings};
+pub use entrants::{is_cut_down, neighbours, prefer_multicast, shortlist, siblings};
+pub use rank::{Predictor, Ranked};
 pub use sample::{Sample, Table};
 pub use search::Census;
 

@@ -6,6 +6,7 @@ mod check;
 mod race;
 #[cfg(test)]
 mod tests;
+mod throttling;
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -181,7 +182,8 @@ impl<'a, 'call> Tuner<'a, 'call> {
     fn tune(&self, key: Hash) -> Result<ConfigValues> {
         let device = &self.device.0;
         let ranked = self.space.ranked_on(&self.sample()?)?;
-        let configs = shortlist(&ranked, self.max_configs(&ranked));
+        let mut configs = shortlist(&ranked, self.max_configs(&ranked));
+        self.start_with_multicast(&ranked, &mut configs);
         // With no room to race in, the cost model decides, and a later process may try again.
         let Some(outcome) = self.find_winner(&ranked, &configs)? else {
             return Ok(ranked[0].config.clone());
@@ -261,7 +263,8 @@ impl<'a, 'call> Tuner<'a, 'call> {
             let rivals = neighbours(ranked, &best.winner);
             may_climb = challenge(&mut best, rivals)?;
         }
-        let rivals = siblings(ranked, &best.winner, &best.runners_up);
+        let mut rivals = siblings(ranked, &best.winner, &best.runners_up);
+        self.drop_cut_down_rivals(&best, &mut rivals);
         challenge(&mut best, rivals)?;
         Ok(Some(best))
     }

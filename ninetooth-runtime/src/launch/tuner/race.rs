@@ -38,14 +38,6 @@ const HOPELESS: f64 = 2.0;
 const UPSET: f64 = 1.1;
 const UPSET_MICROS: f64 = 1.5;
 
-/// A race is too short to meet the card's power limit, and multicast saves power. Where tensor cores bound a launch, the last
-/// round takes a microsecond off its time for so many bytes that L2 need not send, up to a share of that time.
-const BYTES_FOR_A_MICROSECOND: f64 = 90e6;
-const MOST_CREDIT: f64 = 0.03;
-
-/// Shorter launches leave the tensor cores idle for too much of their time to be throttled.
-const THROTTLED_MICROS: f64 = 100.0;
-
 /// Ping-pong loses about this much in a long run that it does not in a race.
 const PING_PONG_HANDICAP: f64 = 1.01;
 
@@ -154,7 +146,7 @@ impl Tuner<'_, '_> {
         })
     }
 
-    fn is_on_real_gpu(&self) -> bool {
+    pub(super) fn is_on_real_gpu(&self) -> bool {
         self.device.0.backend.description().real && !self.device.is_cpu()
     }
 
@@ -203,7 +195,9 @@ impl Race<'_, '_> {
         }
         if is_on_gpu && candidates.len() > 1 {
             // The bits of positive floats order as they do.
-            candidates.sort_by_cached_key(|it| self.time_under_load(it).to_bits());
+            candidates.sort_by_cached_key(|it| {
+                self.tuner.time_under_load(it.config, it.standing()).to_bits()
+            });
         }
         Ok(candidates.split_first().map(|(winner, others)| Outcome {
             winner: winner.config.clone(),
@@ -212,17 +206,6 @@ impl Race<'_, '_> {
             upset,
             disagreement,
         }))
-    }
-
-    /// A candidate's time, less what multicast would win back in a long run.
-    fn time_under_load(&self, candidate: &Candidate<'_>) -> f64 {
-        let (space, config, micros) = (&self.tuner.space, candidate.config, candidate.standing());
-        let saves_power = config.settings.cluster > 1
-            && micros >= THROTTLED_MICROS
-            && space.is_bound_by_dots(config);
-        let predictor = saves_power.then(|| space.predictor(config)).flatten();
-        let saved = predictor.map_or(0.0, |it| it.bytes_saved_by_multicast());
-        micros - (saved / BYTES_FOR_A_MICROSECOND).min(MOST_CREDIT * micros)
     }
 
     /// The configs that compile and fit. A full tuning has no budget.
