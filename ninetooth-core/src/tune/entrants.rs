@@ -130,6 +130,10 @@ fn family(config: &ConfigValues) -> (&[i64], [usize; 7], Option<usize>) {
 mod tests {
     use super::*;
 
+    fn ranked(config: &ConfigValues) -> Ranked {
+        Ranked { config: config.clone(), cost: 1.0, fills_vectors: true }
+    }
+
     #[test]
     fn neighbours_are_one_step_up_or_down() {
         let config = |rows: i64, lanes: i64, warps: usize, prefetch: usize| {
@@ -140,11 +144,6 @@ mod tests {
             [config(16, 4, 2, 1), config(32, 4, 2, 1), config(16, 4, 1, 1), config(16, 8, 4, 1)];
         let far =
             [config(32, 8, 2, 1), config(64, 4, 2, 1), config(32, 4, 1, 1), config(32, 4, 2, 2)];
-        let ranked = |config: &ConfigValues| Ranked {
-            config: config.clone(),
-            cost: 1.0,
-            fills_vectors: true,
-        };
         assert_eq!(
             neighbours(&Vec::from_iter(near.iter().chain(&far).map(ranked)), &near[0]),
             near
@@ -170,11 +169,6 @@ mod tests {
         ];
         let out =
             [config(16, 8, 4, 3), config(32, 8, 8, 3), config(32, 8, 4, 3), config(64, 1, 4, 4)];
-        let ranked = |config: &ConfigValues| Ranked {
-            config: config.clone(),
-            cost: 1.0,
-            fills_vectors: true,
-        };
         let all = Vec::from_iter(back.iter().chain(&out).chain(&runners_up).map(ranked));
         assert_eq!(siblings(&all, &winner, &runners_up), back);
     }
