@@ -158,7 +158,7 @@ fn programs_with_rare_mixes_of_rules_agree_with_the_model() {
     for seed in [
         13804, 19580, 21402, 31014, 34187, 37780, 56157, 63586, 66639, 80861, 200827, 205446,
         298343, 316292, 327150, 332571, 430142, 435305, 659778, 666173, 675006, 800646, 878611,
-        932127, 932948, 1105293,
+        932127, 932948, 1105293, 1167287,
     ] {
         let verdict = judge(&generate(seed), &runs(seed), &devices);
         assert!(matches!(verdict, Verdict::Agrees(_)), "seed {seed}");

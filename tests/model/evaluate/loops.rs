@@ -143,7 +143,7 @@ impl Evaluator<'_> {
         Ok(())
     }
 
-    /// Runs one iteration, and returns whether the body alone might give something else: a condition that depends on
+    /// Runs one iteration, and returns whether the body alone might give something else: a condition that may depend on
     /// the loop failed, or one was stretched to the shape of a carried tile.
     fn run_iteration(&mut self, looped: &Loop, this_loop: u8) -> Result<bool, Open> {
         let (mut went_back, mut stayed_missing, mut is_exception) = (false, false, false);
@@ -155,7 +155,7 @@ impl Evaluator<'_> {
             }
             let lasting = lasting_reasons(new, this_loop)?;
             let ending = new.reasons().filter(|reason| reason.loops.sure & this_loop != 0);
-            is_exception |= ending.clone().next().is_some();
+            is_exception |= new.reasons().any(|reason| reason.loops.possible & this_loop != 0);
             went_back |= lasting.is_empty();
             stayed_missing |= !lasting.is_empty();
             if lasting.is_empty() && old.value().is_some() {
