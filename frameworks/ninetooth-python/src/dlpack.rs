@@ -14,6 +14,7 @@ use ninetooth::{AnyTensor, DType, Device};
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
+use smallvec::SmallVec;
 
 use crate::streams::Place;
 use crate::torch::Torch;
@@ -37,12 +38,15 @@ pub const TYPES: [(DType, DLDataTypeCode, &str); 15] = [
     (DType::Bool, DLDataTypeCode::BOOL, "bool"),
 ];
 
+/// Most tensors' sizes need no allocation.
+type PerDimension = SmallVec<[usize; 4]>;
+
 /// A tensor's memory, which lasts as long as the arguments of the call.
 pub struct Described {
     pub dtype: DType,
-    pub shape: Vec<usize>,
+    pub shape: PerDimension,
     address: u64,
-    strides: Vec<usize>,
+    strides: PerDimension,
     is_written: bool,
 }
 
@@ -153,7 +157,7 @@ fn describe_valid(tensor: TensorRef<'_>, is_written: bool) -> PyResult<Described
             code.0
         )));
     };
-    let shape: Vec<_> = tensor.shape().iter().map(|&size| size as usize).collect();
+    let shape: PerDimension = tensor.shape().iter().map(|&size| size as usize).collect();
     let stride = |(&stride, &size): (&i64, &usize)| match usize::try_from(stride) {
         Err(_) if size > 1 && tensor.num_elements() > 0 => {
             Err(invalid("it has a negative stride, so copy it first"))
