@@ -38,9 +38,6 @@ const HOPELESS: f64 = 2.0;
 const UPSET: f64 = 1.1;
 const UPSET_MICROS: f64 = 1.5;
 
-/// Ping-pong loses about this much in a long run that it does not in a race.
-const PING_PONG_HANDICAP: f64 = 1.01;
-
 /// The most instructions of a candidate. The driver takes about a second for these. While fewer than two candidates
 /// are so short, the limit grows.
 const MAX_INSTRUCTIONS: [usize; 3] = [12_000, 36_000, usize::MAX];
@@ -106,7 +103,7 @@ impl Candidate<'_> {
 
     /// The time by which it is ranked.
     fn standing(&self) -> f64 {
-        self.median() * if self.config.settings.overlap > 2 { PING_PONG_HANDICAP } else { 1.0 }
+        self.median() * super::throttling::handicap(self.config)
     }
 }
 

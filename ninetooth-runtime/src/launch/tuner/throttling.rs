@@ -14,6 +14,14 @@ const MOST_CREDIT: f64 = 0.03;
 /// Shorter launches leave the tensor cores idle for too much of their time to be throttled.
 const THROTTLED_MICROS: f64 = 100.0;
 
+/// Ping-pong loses about this much in a long run that it does not in a race.
+const PING_PONG_HANDICAP: f64 = 1.01;
+
+/// The factor on a config's time, by which a race ranks it.
+pub(super) fn handicap(config: &ConfigValues) -> f64 {
+    if config.settings.overlap > 2 { PING_PONG_HANDICAP } else { 1.0 }
+}
+
 impl Tuner<'_, '_> {
     /// A config's time in a race, less what multicast would win back in a long run.
     pub(super) fn time_under_load(&self, config: &ConfigValues, micros: f64) -> f64 {
