@@ -1,8 +1,8 @@
 //! Attention for one or a few new tokens of each sequence, whose keys are split among programs.
 
 use super::attention::{Attention, Scores};
-use super::key_splits::{Parts, own_blocks};
-use super::online_softmax::{Scale, Sums, online_softmax, online_softmax_with};
+use super::key_splits::{attend_in_splits, own_blocks};
+use super::online_softmax::{Scale, online_softmax};
 use crate::Result;
 use crate::arrange::{broadcast, head_width, matrices};
 use crate::prelude::*;
@@ -44,33 +44,20 @@ pub fn decode_attention<T: Float, I: Integer>(
     ) {
         let bn = block_size_in("bn", 32..=128);
         let splits = block_size_in("splits", 1..=32);
-        let parts = Parts::<T>::new([splits, batch, heads, group], width);
-        let mean_tiles = parts.mean_tiles(ROWS, width);
-        let q = broadcast(
-            matrices(q.unflatten(1, (heads, group)), (ROWS, head_width(dim))),
-            mean_tiles.shape(),
-        );
+        let q = matrices(q.unflatten(1, (heads, group)), (ROWS, head_width(dim)));
         let scale = || Scale::new(scale.to::<T::Acc>(), false);
-        let [maxima, totals] = parts.columns(ROWS);
-        apply((q, mean_tiles, maxima, totals), |q, mean, maximum, total| {
+        let attend = || {
+            let [entry, head, block] = [1, 2, 3].map(program_id);
             let [k, v] = [keys, values].map(|cache| {
-                let head = cache.allow_out_of_range().index(2, program_id(2));
-                let pages = head.lookup(0, table.index(0, program_id(1)));
-                let sequence = pages.flatten(..2).limit(0, lengths.at(program_id(1)).load());
+                let head = cache.allow_out_of_range().index(2, head);
+                let pages = head.lookup(0, table.index(0, entry));
+                let sequence = pages.flatten(..2).limit(0, lengths.at(entry).load());
                 sequence.tile((bn, head_width(cache.size(3)))).squeeze(1)
             });
-            let part = online_softmax(
-                q.load(),
-                (k, v),
-                own_blocks(k.size(0), splits),
-                scale(),
-                |scores, _| scores,
-            );
-            mean.store(part.mean);
-            maximum.store(part.maximum);
-            total.store(part.total);
-        });
-        parts.combine(scale, |whole| whole.mean, out.flatten(..2));
+            let q = q.at((entry, head, block, 0)).load();
+            online_softmax(q, (k, v), own_blocks(k.size(0), splits), scale(), |scores, _| scores)
+        };
+        attend_in_splits(splits, ROWS.sym(), scale, attend, out.unflatten(1, (heads, group)));
     }
 
     let PagedCache { keys, values, table, lengths } = *cache;
@@ -90,37 +77,31 @@ pub(super) fn short_attention<T: Float>(
 ) {
     let bn = block_size_in("bn", 32..=128);
     let splits = block_size_in("splits", 1..=32);
-    let parts = Parts::<T>::new([splits, batch, heads, group * queries], width);
-    let mean_tiles = parts.mean_tiles(ROWS, width);
     let by_key_head = |x: View<T>| x.unflatten(1, (heads, group)).flatten(2..4);
-    let q = broadcast(matrices(by_key_head(q), (ROWS, head_width(dim))), mean_tiles.shape());
+    let q = matrices(by_key_head(q), (ROWS, head_width(dim)));
     let mask = mask.map(|mask| by_key_head(broadcast(mask, (batch, heads * group, queries, keys))));
     let scores = || Scores::<T>::new(scale, false, mask.is_some());
-    let [maxima, totals] = parts.columns(ROWS);
-    apply((q, mean_tiles, maxima, totals), |q, mean, maximum, total| {
-        let [k, v] = [k, v].map(|x| {
-            let head = x.index(0, program_id(1)).index(0, program_id(2));
-            head.tile((bn, head_width(x.size(3)))).squeeze(1)
-        });
+    let attend = || {
+        let [entry, head, block] = [1, 2, 3].map(program_id);
+        let [k, v] = [k, v]
+            .map(|x| x.index(0, entry).index(0, head).tile((bn, head_width(x.size(3)))).squeeze(1));
         let scores = scores();
         let adjust = |products: Tile<T::Acc>, j: Sym| {
-            let place = (program_id(1), program_id(2), program_id(3), j);
+            let place = (entry, head, block, j);
             let scores =
                 scores.of(products, mask.map(|mask| matrices(mask, (ROWS, bn)).at(place).load()));
             if causal {
-                let query = (arange(ROWS).unsqueeze(1) + program_id(3) * ROWS) % queries;
-                scores.keep(arange(bn) + j * bn <= query + keys - queries)
+                let query = (arange(ROWS).unsqueeze(1) + block * ROWS) % queries;
+                scores.keep((arange(bn) + j * bn).le(query + keys - queries))
             } else {
                 scores
             }
         };
-        let part =
-            online_softmax(q.load(), (k, v), own_blocks(k.size(0), splits), scores.scale, adjust);
-        mean.store(part.mean);
-        maximum.store(part.maximum);
-        total.store(part.total);
-    });
-    parts.combine(|| scores().scale, |whole| whole.mean, out.flatten(..3));
+        let q = q.at((entry, head, block, 0)).load();
+        online_softmax(q, (k, v), own_blocks(k.size(0), splits), scores.scale, adjust)
+    };
+    let out = out.unflatten(1, (heads, group)).flatten(2..4);
+    attend_in_splits(splits, ROWS.sym(), || scores().scale, attend, out);
 }
 
 /// Multi-head latent attention, as in DeepSeek-V3, for one query of each sequence, whose projections have been absorbed.
@@ -149,13 +130,8 @@ pub fn mla_decode<T: Float, I: Integer>(
         let bm = block_size_in("bm", ROWS..=64);
         let bn = block_size_in("bn", 16..=64);
         let splits = block_size_in("splits", 1..=32);
-        let parts = Parts::<T>::new([splits, batch, 1.sym(), heads], latent);
-        let mean_tiles = parts.mean_tiles(bm, latent);
-        let [maxima, totals] = parts.columns(bm);
         let scale = || Scale::new(scale.to::<T::Acc>(), false);
-        let padding = ((0, splits - 1), (0, 0), (0, 0), (0, 0), (0, 0));
-        let whole = matrices(out.unsqueeze(1).unsqueeze(0).pad(padding), (bm, head_width(latent)));
-        apply((mean_tiles, maxima, totals, whole), |mean, maximum, total, whole| {
+        let attend = || {
             let entry = program_id(1);
             let pages = cache.allow_out_of_range().lookup(0, table.index(0, entry));
             let sequence = pages.flatten(..2).limit(0, lengths.at(entry).load());
@@ -170,26 +146,9 @@ pub fn mla_decode<T: Float, I: Integer>(
                 scores + dot(rope_q.or(0.0), rope_keys.at(j).load().or(0.0).transpose())
             };
             let blocks = own_blocks(values.size(0), splits);
-            let part = online_softmax_with(
-                Sums::AtTheEnd,
-                q,
-                (values, values),
-                blocks,
-                scale(),
-                with_rope,
-            );
-            if splits == 1 {
-                whole.store(part.mean);
-            } else {
-                mean.store(part.mean);
-                maximum.store(part.maximum);
-                total.store(part.total);
-            }
-        });
-        // A single split leaves nothing to combine.
-        let unfinished = batch * (splits - 1).min(1);
-        let out = out.slice(0, ..unfinished).flatten(..2);
-        parts.of_first(unfinished).combine(scale, |whole| whole.mean, out);
+            online_softmax(q, (values, values), blocks, scale(), with_rope)
+        };
+        attend_in_splits(splits, bm, scale, attend, out.unsqueeze(1));
     }
 
     mla_decode(q, cache, table, lengths, settings.scale_for(q)?, out)

@@ -72,35 +72,14 @@ impl<T: Float> Attended<T> {
 /// As [`attend`], for keys and values of any type. A key's weight is `exp2(score * factor - shift)`, where `shift` is the rounded product
 /// of the factor and the largest score so far. Subtracting that score first would take one more
 /// instruction for each key, and 5 to 8% more time.
-pub(super) fn online_softmax<T: Float, C: Number>(
-    q: Tile<T>,
-    keys_and_values: (View<C>, View<C>),
-    blocks: (impl Size, impl Size),
-    scale: Scale<T::Acc>,
-    adjust: impl Fn(Tile<T::Acc>, Sym) -> Tile<T::Acc> + Sync,
-) -> Attended<T::Acc> {
-    online_softmax_with(Sums::InEachBlock, q, keys_and_values, blocks, scale, adjust)
-}
-
-/// When the weights of a query are summed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Sums {
-    InEachBlock,
-    /// It takes a register for each weight of a block, and saves an exchange where several warps share a query.
-    AtTheEnd,
-}
-
 #[application]
-pub(super) fn online_softmax_with<T: Float, C: Number>(
-    sums: Sums,
+pub(super) fn online_softmax<T: Float, C: Number>(
     q: Tile<T>,
     (k, v): (View<C>, View<C>),
     (first, end): (impl Size, impl Size),
     scale: Scale<T::Acc>,
     adjust: impl Fn(Tile<T::Acc>, Sym) -> Tile<T::Acc> + Sync,
 ) -> Attended<T::Acc> {
-    let sum_if =
-        |when: Sums, terms: Tile<T::Acc>| if sums.eq(&when) { terms.sum(-1) } else { terms };
     let q = q.or(0.0);
     // The initial maximum is finite, so that subtracting it from scores of `-inf` gives no NaN.
     let lowest = if T::DTYPE == DType::F64 { f64::MIN } else { f32::MIN.into() };
@@ -117,12 +96,11 @@ pub(super) fn online_softmax_with<T: Float, C: Number>(
         let before = if scale.is_small { last_shift } else { maximum * factor };
         let weights = scores.fma(factor, -shift).exp2();
         let correction = (before - shift).exp2();
-        total = total.fma(correction, sum_if(Sums::InEachBlock, weights));
+        total = total.fma(correction, weights.sum(-1));
         accumulator = accumulator * correction + dot(weights.to::<T>(), v.at(j).load().or(0).to());
         maximum = new_maximum;
         last_shift = shift;
     }
-    let total = sum_if(Sums::AtTheEnd, total);
     // A division would make the kernel slow to compile.
     let root = select(total == 0.0, 0.0, total.rsqrt());
     Attended { mean: accumulator * (root * root), maximum, total }

@@ -216,3 +216,102 @@ fn a_kernel_with_no_chain_has_no_overlap() -> Result<()> {
     assert_refused(call.launch(), ErrorKind::Config, &["`overlap` is not one of", "cluster"]);
     Ok(())
 }
+
+/// The width of the output of `wide_layers`, which no single warpgroup could accumulate.
+const WIDE: usize = 512;
+
+/// What an iteration of `wide_layers` does besides `sum += (scores - their maximum) down`, and summing those maxima.
+const ADDS_BIAS: u32 = 1;
+const STORES_MAXIMA: u32 = 2;
+const READS_SUM: u32 = 3;
+
+#[kernel]
+fn wide_layers(
+    x: &Tensor<f16>,
+    up: &Tensor<f16>,
+    down: &Tensor<f16>,
+    bias: &Tensor<f32>,
+    #[constexpr] twist: u32,
+    totals: &mut Tensor<f32>,
+    out: &mut Tensor<f32>,
+) {
+    let tiles = (matrices(x, (64, WIDTH)), matrices(totals, (64, 1)), matrices(out, (64, WIDE)));
+    apply(tiles, |x, totals, out| {
+        let up = up.tile((BLOCK, WIDTH)).squeeze(1);
+        let down = down.tile((BLOCK, WIDE)).squeeze(1);
+        let x = x.load().or(0.0);
+        let (mut total, mut sum) = (zeros::<f32>((64, 1)), zeros::<f32>((64, WIDE)));
+        for j in 0..up.size(0) {
+            let mut scores = dot(x, up.at(j).load().transpose());
+            if twist == ADDS_BIAS {
+                scores += bias.tile(BLOCK).at(j).load();
+            }
+            let maximum = scores.amax(-1);
+            total += maximum;
+            if twist == STORES_MAXIMA {
+                totals.store(total);
+            }
+            if twist == READS_SUM {
+                scores += sum.amax(-1).clamp(0.0, 1.0);
+            }
+            sum += dot((scores - maximum).or(0.0).to::<f16>(), down.at(j).load().or(0.0));
+        }
+        totals.store(total);
+        out.store(sum);
+    });
+}
+
+/// One row's total and sum.
+fn wide_reference(x: &[f64], [up, down, bias]: [&[f64]; 3], twist: u32) -> (f64, Vec<f64>) {
+    let (mut total, mut sum) = (0.0, vec![0.0; WIDE]);
+    let largest = |values: &[f64]| values.iter().copied().fold(f64::MIN, f64::max);
+    let blocks = up.chunks(BLOCK * WIDTH).zip(down.chunks(BLOCK * WIDE)).zip(bias.chunks(BLOCK));
+    for ((up, down), bias) in blocks {
+        let score = |(up, &bias): (&[f64], &f64)| {
+            inner_product(x, up) + if twist == ADDS_BIAS { bias } else { 0.0 }
+        };
+        let scores: Vec<_> = up.chunks(WIDTH).zip(bias).map(score).collect();
+        let maximum = largest(&scores);
+        let extra = if twist == READS_SUM { largest(&sum).clamp(0.0, 1.0) } else { 0.0 };
+        let weights: Vec<_> = scores.iter().map(|score| score + extra - maximum).collect();
+        let added = multiplied(&weights, down, [1, WIDE, weights.len()]);
+        sum.iter_mut().zip(added).for_each(|(sum, added)| *sum += added);
+        total += maximum;
+    }
+    (total, sum)
+}
+
+#[test]
+fn the_first_warpgroup_hands_its_weights_to_those_that_share_a_wide_accumulator() {
+    on_each_device(|device| {
+        let [rows, hidden] = [100, 90];
+        let x = digits(device, &[rows, WIDTH], 1)?;
+        let (up, down) =
+            (digits(device, &[hidden, WIDTH], 2)?, digits(device, &[hidden, WIDE], 3)?);
+        let bias = digits(device, &[hidden], 4)?;
+        let weights = [&values(&up)?[..], &values(&down)?, &values(&bias)?];
+        // A statement that another warpgroup takes part in ends the first one's part, with all the scores still needed.
+        for (twist, warps, stages, hands_over) in [
+            (PLAIN, 8, 1, true),
+            (PLAIN, 16, 3, true),
+            (ADDS_BIAS, 8, 2, true),
+            (STORES_MAXIMA, 8, 2, false),
+            (READS_SUM, 8, 2, false),
+        ] {
+            let config = Config::new().with("warps", warps).with("stages", stages);
+            println!("twist {twist}: {config}");
+            let mut totals = filled(device, &[rows, 1], f64::NAN)?;
+            let mut out = filled(device, &[rows, WIDE], f64::NAN)?;
+            let call = WideLayers::call(&x, &up, &down, &bias, twist, &mut totals, &mut out);
+            let call = call.pin(&config);
+            call.launch()?;
+            assert_eq!(call.ptx("sm_90a")?.contains("bar.sync 3, 128;"), hands_over);
+            drop(call);
+            let (expected_totals, sums): (Vec<_>, Vec<_>) =
+                values(&x)?.chunks(WIDTH).map(|x| wide_reference(x, weights, twist)).unzip();
+            assert_same(&totals, expected_totals);
+            assert_same(&out, sums.concat());
+        }
+        Ok(())
+    });
+}

@@ -108,6 +108,13 @@ impl Layout {
         Layout::new(tile, LinearMap::new(order)).expect("the bits are distinct, and none repeats")
     }
 
+    /// The same for more warps, of which the new ones have copies.
+    pub fn replicated(self, warps: usize) -> Layout {
+        let mut threads = self.spread.threads.columns().to_vec();
+        threads.resize(LANE_BITS + warps.ilog2() as usize, 0);
+        Layout { spread: Spread { threads: LinearMap::new(threads), ..self.spread }, ..self }
+    }
+
     /// The layout of the tile that a map leads into, in which each thread holds what it needs.
     pub fn through(&self, map: &Affine, tile: Points) -> Option<Layout> {
         Layout::new(tile, self.spread.threads.then(&map.linear))

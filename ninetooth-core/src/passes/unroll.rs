@@ -65,12 +65,12 @@ pub fn pair_iterations(program: &Program) -> Program {
         }
     });
     let mut function = rewrite(&function, &Refold);
-    load_scalars_first(&mut function);
+    load_scalars_early(&mut function);
     program.with(function)
 }
 
-/// The consumers load a scalar themselves, so they should ask for it before they wait for a `dot`.
-pub(super) fn load_scalars_first(Function { types, body }: &mut Function) {
+/// The consumers load a scalar themselves, so they should ask for it as soon as the first `dot` runs.
+pub(super) fn load_scalars_early(Function { types, body }: &mut Function) {
     let is_early = |statement: &Statement| {
         matches!(statement.op, Op::Load(_))
             && types[statement.results[0].0].is_single()
@@ -82,6 +82,10 @@ pub(super) fn load_scalars_first(Function { types, body }: &mut Function) {
             && !body.writes()
         {
             body.statements.sort_by_key(|statement| !is_early(statement));
+            let first_dot = body.statements.iter().position(|it| matches!(it.op, Op::Dot { .. }));
+            let head = &mut body.statements[..first_dot.map_or(0, |place| place + 1)];
+            let needed: Vec<_> = head.iter().flat_map(Statement::uses).collect();
+            head.sort_by_key(|it| is_early(it) && !needed.contains(&it.results[0]));
         }
     });
 }

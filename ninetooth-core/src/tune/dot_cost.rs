@@ -295,7 +295,8 @@ impl<'a> Model<'a> {
                 .filter(|operand| operand.source != OperandSource::Pipeline)
                 .count();
             let moved = smem::moved_operand_bytes(&self.schedule, dot);
-            total.cycles += runs * self.mma_cycles(dot, warps as f64);
+            let issuers = if dot.is_for_first { WARPGROUP } else { warps };
+            total.cycles += runs * self.mma_cycles(dot, issuers as f64);
             if moved > 0 {
                 total.cycles += runs
                     * (self.constants.temporary_barriers

@@ -21,6 +21,7 @@ const WORD: Type = Type::Unsigned(32);
 /// The named barriers of the roles. Barrier 0 is the whole block's.
 const CONSUMER_BARRIER: u64 = 1;
 const PRODUCER_BARRIER: u64 = 2;
+pub const FIRST_WARPGROUP_BARRIER: u64 = 3;
 
 /// `tile` is the consumers' emitter, whose group is still the whole block.
 pub fn kernel<'a>(mut tile: TileEmitter<'a>, plan: &'a KernelPlan, producers: &'a Role) -> Emitted {
@@ -131,6 +132,7 @@ fn consume<'a>(tile: &mut TileEmitter<'a>, plan: &'a KernelPlan) {
         tile.emitter.transfer(TRUE, Transfer::SetMaxNRegInc(split.consumer), &[]);
     }
     tile.group.barrier = vec![Immediate(CONSUMER_BARRIER), threads(plan.outline.settings.warps)];
+    tile.group.hoists_indices = plan.dots.wait_in_series();
     let ping_pong = PingPong::new(tile, &plan.outline);
     tile.region(|tile| each_program(tile, plan, Side::Consumer, ping_pong, &plan.consumers.steps));
     // The epilogue buffers must outlive TMA's reads of them.

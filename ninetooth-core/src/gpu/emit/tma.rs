@@ -102,6 +102,10 @@ impl FillHistory {
         FillHistory { part, repeats }
     }
 
+    fn forget(self, emitter: &mut Emitter) {
+        emitter.assign(self.repeats, ZERO);
+    }
+
     /// Notes which `part` exists now, and says whether the previous fill of the same stage had that part too.
     fn record(self, emitter: &mut Emitter, part: Operand, stages: usize) -> Operand {
         let stages = Immediate(stages as u64);
@@ -126,6 +130,40 @@ pub struct Destination {
     /// Of the pipeline.
     pub stages: usize,
     pub history: FillHistory,
+}
+
+/// Starts neighbouring loads of one stage, and gives how many bytes will arrive.
+///
+/// Usually no tile is ragged, and a cluster shares its tiles. That case takes one branch for all loads. With each
+/// load's own branches, a producer of four loads takes almost as long as their `wgmma`s.
+pub fn issue_together(tile: &mut TileEmitter<'_>, loads: &[(TmaLoad<'_>, Destination)]) -> Operand {
+    let mut is_usual = TRUE;
+    for (load, _) in loads {
+        let own = load.is_usual(tile);
+        is_usual = tile.emitter.and(is_usual, own);
+    }
+    let all_bytes = loads.iter().map(|(load, _)| load.all_rows() * load.layout.row_bytes);
+    let all_bytes = Immediate(all_bytes.sum::<usize>() as u64);
+    let usual = |tile: &mut TileEmitter<'_>| {
+        let issuer = is_issuer(tile, loads[0].0.outline);
+        for (load, to) in loads {
+            load.issue_whole(tile, *to, issuer, load.is_multicast());
+            to.history.forget(&mut tile.emitter);
+        }
+    };
+    if is_usual == TRUE {
+        usual(tile);
+        return all_bytes;
+    }
+    let expected = tile.emitter.variable(Class::B32, all_bytes);
+    tile.either(is_usual, usual, |tile| {
+        let bytes = loads.iter().fold(ZERO, |bytes, (load, to)| {
+            let rows = load.issue(tile, *to);
+            tile.emitter.indexed(bytes, rows, load.layout.row_bytes)
+        });
+        tile.emitter.assign(expected, bytes);
+    });
+    expected.into()
 }
 
 pub struct TmaLoad<'a> {
@@ -173,16 +211,46 @@ impl<'a> TmaLoad<'a> {
         }
     }
 
-    /// Starts the load, and gives how many rows will arrive, over all panels.
-    pub fn issue(&self, tile: &mut TileEmitter<'_>, to: Destination) -> Operand {
-        let all_rows = Immediate((self.layout.panels * self.layout.rows()) as u64);
-        let (mut start, exists) = tile_start(tile, self.access);
-        let whole_map = self.whole_map(tile);
-        start[1] = tile.emitter.select(Class::B32, exists, start[1], WORD.immediate(NOWHERE));
-        let shares = if self.is_multicast() { tile.group.shares_tiles } else { TRUE };
+    /// Over all panels.
+    fn all_rows(&self) -> usize {
+        self.layout.panels * self.layout.rows()
+    }
+
+    /// Whether the tile has no zeros to skip, and is the same for all that it is multicast to.
+    fn is_usual(&self, tile: &mut TileEmitter<'_>) -> Operand {
+        let shares = self.is_shared(tile);
+        if self.access.rows_of_last_box(self.box_rows).is_none() {
+            return shares;
+        }
+        let in_last_panel = self.rows_present(tile)[self.layout.panels - 1];
+        let rows = Immediate(self.layout.rows() as u64);
+        let is_whole = tile.emitter.compare(Comparison::Equal, WORD, in_last_panel, rows);
+        tile.emitter.and(is_whole, shares)
+    }
+
+    fn is_shared(&self, tile: &TileEmitter<'_>) -> Operand {
+        if self.is_multicast() { tile.group.shares_tiles } else { TRUE }
+    }
+
+    fn issue_whole(
+        &self,
+        tile: &mut TileEmitter<'_>,
+        to: Destination,
+        issuer: Operand,
+        multicast: bool,
+    ) {
+        let map = self.whole_map(tile);
+        self.issue_boxes(tile, to, multicast, |_, _, _| (issuer, map));
+    }
+
+    /// Starts the load in any case, and gives how many rows will arrive, over all panels.
+    fn issue(&self, tile: &mut TileEmitter<'_>, to: Destination) -> Operand {
+        let all_rows = Immediate(self.all_rows() as u64);
+        let shares = self.is_shared(tile);
         let load_all = |tile: &mut TileEmitter<'_>| {
             let whole = |tile: &mut TileEmitter<'_>, multicast| {
-                self.issue_boxes(tile, to, &start, multicast, |_, _, _| (TRUE, whole_map))
+                let issuer = is_issuer(tile, self.outline);
+                self.issue_whole(tile, to, issuer, multicast)
             };
             if shares == TRUE {
                 return whole(tile, self.is_multicast());
@@ -194,7 +262,7 @@ impl<'a> TmaLoad<'a> {
             return all_rows;
         };
 
-        let present = self.rows_present(tile, &start, exists);
+        let present = self.rows_present(tile);
         let emitter = &mut tile.emitter;
         let present_rows = present.iter().fold(ZERO, |sum, &rows| emitter.indexed(sum, rows, 1));
         let part = emitter.indexed(present[0], present_rows, self.layout.rows() + 1);
@@ -206,11 +274,15 @@ impl<'a> TmaLoad<'a> {
         let skips_zeros = emitter.and(is_ragged, has_zeros);
         let load_present = |tile: &mut TileEmitter<'_>| {
             let last_map = tensor_map(tile, self.access, self.layout, last_rows, false);
-            self.issue_boxes(tile, to, &start, self.is_multicast(), |emitter, panel, first_row| {
+            let (whole_map, issuer) = (self.whole_map(tile), is_issuer(tile, self.outline));
+            self.issue_boxes(tile, to, self.is_multicast(), |emitter, panel, first_row| {
                 let end = emitter.offset(first_row, self.box_rows);
                 let has_rows = emitter.compare(Comparison::Less, WORD, first_row, present[panel]);
                 let is_whole = emitter.compare(Comparison::LessEqual, WORD, end, present[0]);
-                (has_rows, emitter.select(Class::B64, is_whole, whole_map, last_map))
+                (
+                    emitter.and(issuer, has_rows),
+                    emitter.select(Class::B64, is_whole, whole_map, last_map),
+                )
             });
         };
         tile.either(skips_zeros, load_present, load_all);
@@ -226,12 +298,8 @@ impl<'a> TmaLoad<'a> {
     }
 
     /// For each panel, the rows that exist. The panels that have any come first, and all have the same.
-    fn rows_present(
-        &self,
-        tile: &mut TileEmitter<'_>,
-        start: &[Operand],
-        exists: Operand,
-    ) -> Vec<Operand> {
+    fn rows_present(&self, tile: &mut TileEmitter<'_>) -> Vec<Operand> {
+        let (start, exists) = tile_start(tile, self.access);
         let [columns, rows] = [0, 1].map(|axis| {
             let size = tile.uniform(&self.access.dimensions[axis].size, WORD);
             tile.emitter.compute(Opcode::Sub, WORD, &[size, start[axis]])
@@ -249,17 +317,17 @@ impl<'a> TmaLoad<'a> {
         present
     }
 
-    /// Issues the tile's boxes, or with `multicast` this block's share of them. `choose` gets the panel and the row at which one starts, and gives whether it is
-    /// wanted, and its tensor map.
+    /// Issues the tile's boxes, or with `multicast` this block's share of them. `choose` gets the panel and the row at
+    /// which one starts, and gives whether this thread issues it, and its tensor map.
     fn issue_boxes(
         &self,
         tile: &mut TileEmitter<'_>,
         to: Destination,
-        start: &[Operand],
         multicast: bool,
         choose: impl Fn(&mut Emitter, usize, Operand) -> (Operand, Operand),
     ) {
-        let issuer = is_issuer(tile, self.outline);
+        let (mut start, exists) = tile_start(tile, self.access);
+        start[1] = tile.emitter.select(Class::B32, exists, start[1], WORD.immediate(NOWHERE));
         let emitter = &mut tile.emitter;
         let rows = if multicast { self.block_rows } else { self.layout.rows() };
         let to_block = !multicast && tile.arch.has(Feature::TmaToBlock);
@@ -269,8 +337,7 @@ impl<'a> TmaLoad<'a> {
             let in_first_panel = emitter.indexed(to.address, first_row, self.layout.row_bytes);
             let row = emitter.indexed(start[1], first_row, 1);
             for panel in 0..self.layout.panels {
-                let (is_wanted, map) = choose(emitter, panel, first_row);
-                let guard = emitter.and(issuer, is_wanted);
+                let (guard, map) = choose(emitter, panel, first_row);
                 let address = emitter.offset(in_first_panel, panel * self.layout.panel_bytes);
                 let column = emitter.offset(start[0], panel * self.layout.columns());
                 let sources = [&[address, map, to.mbarrier, column, row][..], &start[2..]].concat();

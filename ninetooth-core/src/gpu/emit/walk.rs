@@ -10,14 +10,16 @@ use rustc_hash::FxHashMap;
 
 use super::mma::{self, OperandBufferState, wgmma};
 use super::partial_tma;
+use super::persistent::FIRST_WARPGROUP_BARRIER;
 use super::sync::{HeldStages, PingPong, PipelineState, Side};
 use super::tile::{Carried, Fragment, Hazards, SharedTile, TileEmitter};
 use super::tma::{self, Destination, FillHistory, TmaLoad};
-use super::{epilogue, fill, prefetch};
+use super::{epilogue, fill, prefetch, ptxas};
 use crate::gpu::plan::{Dot, KernelPlan, Loop, PipelinedLoad, Step};
 use crate::gpu::thread::*;
 use crate::ir::{Block, Op, Statement, StatementId, Value};
 use crate::symbolic::Var;
+use crate::target::{WARP, WARPGROUP};
 
 pub struct Walker<'a, 't> {
     pub tile: &'t mut TileEmitter<'a>,
@@ -89,8 +91,12 @@ impl<'a, 't> Walker<'a, 't> {
             Step::If { statement, ref then, ref otherwise } => {
                 self.branch(self.statements[&statement], [then, otherwise])
             }
+            Step::InFirstWarpgroup { ref steps, ref handed_over } => {
+                self.in_first_warpgroup(steps, handed_over)
+            }
 
             Step::AcquireEmpty { pipeline } => self.pipelines[pipeline].acquire(tile),
+            Step::FillByTma { pipeline, ref loads } => self.fill_by_tma(pipeline, loads),
             Step::Fill { pipeline, load } => self.fill(pipeline, load),
             Step::Commit { pipeline } => {
                 self.pipelines[pipeline].commit(tile, |tile| tma::is_issuer(tile, &plan.outline))
@@ -129,7 +135,11 @@ impl<'a, 't> Walker<'a, 't> {
                     .for_each(|pipeline| self.pipelines[pipeline].wait_again(tile));
                 tile.emitter.mark(Opcode::Matrix(Matrix::WgmmaWait(pending)));
             }
-            Step::FinishArithmetic => super::ptxas::scheduling_barrier(tile),
+            Step::SchedulingBarrier { held: None } => ptxas::scheduling_barrier(tile),
+            Step::SchedulingBarrier { held: Some(pipeline) } => {
+                self.pipelines[pipeline].wait_again(tile)
+            }
+            Step::Peek { pipeline } => self.pipelines[pipeline].peek(&mut tile.emitter),
             Step::PrepareOperands(statement) => {
                 drop(mma::prepare_operands(tile, &plan.dots[statement]))
             }
@@ -185,22 +195,29 @@ impl<'a, 't> Walker<'a, 't> {
         }
     }
 
+    fn fill_by_tma(&mut self, pipeline: usize, indices: &[usize]) {
+        let KernelPlan { schedule, outline, .. } = self.plan;
+        let (planned, state) = (&schedule.pipelines[pipeline], &mut self.pipelines[pipeline]);
+        let with_destination = |&index: &usize| {
+            let load = &planned.loads[index];
+            let to = Destination {
+                address: self.tile.emitter.offset(state.tiles(), planned.offset(load)),
+                mbarrier: state.full(),
+                stages: outline.memory.pipelines[pipeline].count,
+                history: self.histories[pipeline][index],
+            };
+            (TmaLoad::new(load, outline).expect("TMA makes the load"), to)
+        };
+        let loads: Vec<_> = indices.iter().map(with_destination).collect();
+        let bytes = tma::issue_together(self.tile, &loads);
+        state.expect(&mut self.tile.emitter, bytes, 1);
+    }
+
     fn fill(&mut self, pipeline: usize, index: usize) {
         let planned = &self.plan.schedule.pipelines[pipeline];
         let load = &planned.loads[index];
-        let state = &mut self.pipelines[pipeline];
+        let state = &self.pipelines[pipeline];
         let address = self.tile.emitter.offset(state.tiles(), planned.offset(load));
-        if let Some(tma) = TmaLoad::new(load, &self.plan.outline) {
-            let stages = self.plan.outline.memory.pipelines[pipeline].count;
-            let to = Destination {
-                address,
-                mbarrier: state.full(),
-                stages,
-                history: self.histories[pipeline][index],
-            };
-            let rows = tma.issue(self.tile, to);
-            return state.expect(&mut self.tile.emitter, rows, load.layout.row_bytes);
-        }
         let statement = self.statements[&load.statement];
         let access = statement.op.access().expect("it is a load");
         let mbarrier = state.full();
@@ -320,6 +337,28 @@ impl<'a, 't> Walker<'a, 't> {
         self.tile.hazards.merge(after_then);
         self.tile.emitter.mark(Opcode::Label(done));
         self.tile.unpack_carried(&carried);
+    }
+
+    /// The first barrier keeps the first warpgroup from overwriting a temporary that another still reads.
+    fn in_first_warpgroup(&mut self, steps: &[Step], handed_over: &[Value]) {
+        let tile = &mut *self.tile;
+        tile.barrier();
+        let [barrier, threads] =
+            [FIRST_WARPGROUP_BARRIER, (WARP * WARPGROUP) as u64].map(Operand::Immediate);
+        let start = ptxas::warp_start(tile);
+        let is_first = tile.emitter.compare(Comparison::Less, Type::Unsigned(32), start, threads);
+        let done = tile.emitter.label();
+        tile.emitter.branch_unless(is_first, done);
+        let of_all = mem::replace(&mut tile.group.barrier, vec![barrier, threads]);
+        tile.enter_region();
+        self.steps(steps);
+        let tile = &mut *self.tile;
+        let written = tile.hand_over(handed_over);
+        tile.leave_region();
+        tile.group.barrier = of_all;
+        tile.emitter.mark(Opcode::Label(done));
+        tile.barrier();
+        tile.take_over(written);
     }
 
     /// Gives the hazards at its end, and leaves those that there were before it.

@@ -17,11 +17,19 @@ use super::pipelines::Pipeline;
 use super::require;
 use crate::ir::{Block, Function, Op, Statement, StatementId, Value};
 
+/// The rows of one `wgmma`.
+const WGMMA_ROWS: usize = 64;
+
+/// The most columns of an accumulator that one warpgroup has registers for.
+const WARPGROUP_COLUMNS: usize = 256;
+
 /// A loop whose leading `dot`s feed its trailing ones.
 pub struct Chain {
     pub loop_statement: StatementId,
     /// Whether the program allows a skew. The config has to allow it too.
     pub skew: Result<Skew, NotOverlapped>,
+    /// The leading `dot`s, if they are for [the first warpgroup alone](super::first_warpgroup).
+    pub for_first: Vec<StatementId>,
 }
 
 pub struct Skew {
@@ -56,6 +64,7 @@ pub enum NotOverlapped {
     InnerBlock,
     Stores,
     NoChain,
+    WideAccumulator,
 }
 
 /// For the results of some `dot`s, a value that is dead afterwards, and whose registers they may take.
@@ -99,15 +108,63 @@ fn rescaled_accumulator(
         .then_some(carried)
 }
 
+/// The `dot`s that start from a constant, and whose result only goes, element by element, into what their block
+/// yields, before any other `dot`.
+pub fn partial_sums(function: &Function, uses: &[usize]) -> Vec<StatementId> {
+    let definitions = function.definitions();
+    let is_partial_sum = |body: &Block, place: usize| {
+        let dot = &body.statements[place];
+        let Op::Dot { operands: [.., addend], .. } = dot.op else { return false };
+        let mut later = body.statements[place + 1..].iter();
+        let mut value = dot.results[0];
+        while !body.yields.contains(&value) {
+            let ends =
+                |it: &&Statement| matches!(it.op, Op::Dot { .. }) || it.uses().contains(&value);
+            match later.find(ends) {
+                Some(Statement { op: Op::Map(..), results, .. }) if uses[value.0] == 1 => {
+                    value = results[0]
+                }
+                _ => return false,
+            }
+        }
+        matches!(definitions[addend.0], Some(Op::Constant(_)))
+    };
+    let mut found = Vec::new();
+    for body in function.statements().iter().flat_map(|statement| statement.op.blocks()) {
+        let places = (0..body.statements.len()).filter(|&place| is_partial_sum(body, place));
+        found.extend(places.map(|place| body.statements[place].id));
+    }
+    found
+}
+
 pub fn chains(function: &Function, pipelines: &[Pipeline], uses: &[usize]) -> Vec<Chain> {
     let chain = |statement: &Statement| {
         let Op::For { body, .. } = &statement.op else { return None };
-        Some(Chain {
-            loop_statement: statement.id,
-            skew: skew(body, body.chain()?, pipelines, uses),
-        })
+        let groups = body.chain()?;
+        let for_first = for_first_warpgroup(function, &groups, pipelines);
+        let skew = require(for_first.is_empty(), NotOverlapped::WideAccumulator)
+            .and_then(|()| skew(body, groups, pipelines, uses));
+        Some(Chain { loop_statement: statement.id, skew, for_first })
     };
     function.statements().into_iter().filter_map(chain).collect()
+}
+
+/// The leading `dot`s, if warpgroups can divide no rows, and must divide the columns of a trailing one.
+fn for_first_warpgroup(
+    function: &Function,
+    [leading, trailing]: &[Vec<&Statement>; 2],
+    pipelines: &[Pipeline],
+) -> Vec<StatementId> {
+    let extents = |dot: &Statement| function.ty(dot.results[0]).extents();
+    let is_wide = |dot: &&Statement| extents(dot)[1] > WARPGROUP_COLUMNS;
+    let has_loaded_right = |dot: &&Statement| {
+        let mut loads = pipelines.iter().flat_map(|pipeline| &pipeline.loads);
+        loads.any(|load| load.value == dot.op.operands()[1])
+    };
+    let suits = leading.iter().chain(trailing).all(|dot| extents(dot)[0] == WGMMA_ROWS)
+        && trailing.iter().any(is_wide)
+        && leading.iter().all(|dot| !is_wide(dot) && has_loaded_right(dot));
+    leading.iter().filter(|_| suits).map(|dot| dot.id).collect()
 }
 
 fn skew(
@@ -165,6 +222,7 @@ impl fmt::Display for NotOverlapped {
             NotOverlapped::AccumulatorRead => "the loop reads the accumulator while its `dot` would be running",
             NotOverlapped::AccumulatorLayout => "the accumulator is shared with a `dot` of another layout",
             NotOverlapped::InnerBlock => "the loop holds a branch, a reduction or another loop",
+            NotOverlapped::WideAccumulator => "the accumulator has 64 rows, and is too wide for one warpgroup",
             NotOverlapped::Stores => "the loop stores",
             NotOverlapped::NoChain => {
                 "a `dot` with loaded operands follows one that another feeds: put those that need no other's result first"

@@ -6,11 +6,11 @@
 use std::mem;
 
 use super::async_mma::{NotOverlapped, Skew, SkewedMma};
+use super::first_warpgroup::Partition;
 use super::layouts::Layouts;
 use super::mma::{Dot, Dots, Operand, OperandSource};
 use super::outline::{Outline, Overlap, skew_under};
 use super::pipelines::Pipeline;
-use super::registers::is_added_at_once;
 use super::require;
 use super::schedule::Schedule;
 use super::steps::{Loop, Step};
@@ -70,9 +70,30 @@ impl Planner<'_> {
     fn block(&mut self, block: &Block) -> Vec<Step> {
         self.nested(|planner| {
             let older = planner.in_flight.len();
-            block.statements.iter().for_each(|statement| planner.statement(statement));
+            match Partition::of(block, planner.schedule, planner.dots, planner.layouts) {
+                Some(partition) => planner.partitioned(partition),
+                None => block.statements.iter().for_each(|statement| planner.statement(statement)),
+            }
             planner.wait_for_oldest(planner.in_flight.len() - older);
         })
+    }
+
+    /// All warpgroups take part in the pipelines, so the first one's part has their steps around it.
+    fn partitioned(&mut self, Partition { before, in_first, after, handed_over }: Partition<'_>) {
+        before.iter().for_each(|statement| self.statement(statement));
+        self.wait_for_all();
+        let mut steps = self.nested(|planner| {
+            in_first.into_iter().for_each(|statement| planner.statement(statement));
+            planner.wait_for_all();
+        });
+        let opens = |step: &mut Step| matches!(step, Step::Acquire { .. } | Step::Read { .. });
+        let closes =
+            |step: &mut Step| matches!(step, Step::FinishReads { .. } | Step::Release { .. });
+        self.steps.extend(steps.extract_if(.., opens));
+        let closing: Vec<_> = steps.extract_if(.., closes).collect();
+        self.steps.push(Step::InFirstWarpgroup { steps, handed_over });
+        self.steps.extend(closing);
+        after.into_iter().for_each(|statement| self.statement(statement));
     }
 
     fn statement(&mut self, statement: &Statement) {
@@ -103,12 +124,20 @@ impl Planner<'_> {
             Step::Mma { statement, in_place: None } => Some(&self.dots[*statement]),
             _ => None,
         });
-        let takes_turns =
-            |dot: &Dot| dot.kind == MmaKind::Wgmma && is_added_at_once(self.schedule, dot);
+        let takes_turns = |dot: &Dot| dot.kind == MmaKind::Wgmma && dot.is_partial_sum;
+        let barrier = Step::SchedulingBarrier { held: self.pipeline_of(dot) };
+        // The last one's result must be used up first, so that this one can have its registers.
         if previous.is_some_and(takes_turns) && takes_turns(dot) && self.in_flight.is_empty() {
-            self.steps.push(Step::FinishArithmetic);
+            self.steps.push(barrier.clone());
         }
         self.steps.push(Step::Mma { statement: dot.statement, in_place: self.in_place(dot) });
+        if self.dots.wait_in_series() {
+            let ends = |it: &Pipeline| it.in_loop && it.last_use == dot.statement;
+            let ending = self.schedule.pipelines_where(ends);
+            self.steps.extend(ending.into_iter().map(|pipeline| Step::Peek { pipeline }));
+            // The loads of scales that follow would otherwise delay its instructions.
+            self.steps.extend(previous.is_none().then_some(barrier));
+        }
         if dot.kind == MmaKind::Wgmma {
             self.note_in_flight(dot, dot.result, None);
             // The next layout conversion may overwrite a temporary.
@@ -116,6 +145,12 @@ impl Planner<'_> {
                 self.wait_for_all();
             }
         }
+    }
+
+    /// That of a `dot`'s right operand.
+    fn pipeline_of(&self, dot: &Dot) -> Option<usize> {
+        let has_it = |it: &Pipeline| it.loads.iter().any(|load| load.value == dot.right.value);
+        self.schedule.pipelines.iter().position(has_it)
     }
 
     fn note_in_flight(&mut self, dot: &Dot, accumulator: Value, pinned_by: Option<usize>) {

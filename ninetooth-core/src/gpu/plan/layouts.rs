@@ -15,7 +15,7 @@ use super::mma::{Dots, OperandSource};
 use super::rematerialised;
 use crate::element::DType;
 use crate::ir::{AtomicOp, Contiguity, Op, Program, Statement, StatementId, Value, named_values};
-use crate::layout::{Affine, LANE_BITS, Layout, LinearMap, Points, Preference, bits};
+use crate::layout::{Affine, Layout, LinearMap, Points, Preference, bits};
 use crate::target::{Arch, Feature, MmaKind, WARP};
 
 /// A thread unpacks at most 2 to this many elements from one vector.
@@ -182,11 +182,7 @@ impl Layouts {
                 1,
                 Preference { axis: *axis, width: 8, reduces: true },
             );
-            let mut threads = in_warp.spread.threads.columns().to_vec();
-            threads.resize(LANE_BITS + self.warps.ilog2() as usize, 0);
-            Layout::new(in_warp.tile, LinearMap::new(threads))
-                .into_iter()
-                .for_each(|layout| self.propagate(inputs[0], layout, edges));
+            self.propagate(inputs[0], in_warp.replicated(self.warps), edges);
         }
     }
 

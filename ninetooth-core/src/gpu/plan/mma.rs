@@ -12,7 +12,7 @@ use super::schedule::Schedule;
 use crate::element::DType;
 use crate::ir::{Op, Statement, StatementId, Value};
 use crate::layout::{LANE_BITS, Layout, Points};
-use crate::target::{MMA_K_BYTES, MmaInstruction, MmaKind};
+use crate::target::{MMA_K_BYTES, MmaInstruction, MmaKind, WARPGROUP};
 
 /// How one `dot` runs. Left and right, rows and columns, and M and N are those of the instruction.
 pub struct Dot {
@@ -25,6 +25,10 @@ pub struct Dot {
     pub shape: [usize; 3],
     /// Whether the instruction's left operand is the `dot`'s right one.
     pub is_swapped: bool,
+    /// Whether [the first warpgroup](super::first_warpgroup) has all of the result, and the others have copies.
+    pub is_for_first: bool,
+    /// Whether it starts from a constant, and its result is only worked into a sum, as in `sum += dot(a, b) * scale`.
+    pub is_partial_sum: bool,
     pub kind: MmaKind,
     /// The type that the instruction reads the operands as.
     pub dtype: DType,
@@ -93,6 +97,17 @@ impl Dots {
 
     pub fn get(&self, statement: StatementId) -> Option<&Dot> {
         self.iter().find(|dot| dot.statement == statement)
+    }
+
+    /// Whether all are `wgmma`s that make partial sums of loaded tiles, as with block scales. A warpgroup then issues
+    /// one, waits for it and scales it, so any other work between those idles the tensor cores.
+    pub fn wait_in_series(&self) -> bool {
+        let is_such = |dot: &Dot| {
+            dot.kind == MmaKind::Wgmma
+                && dot.is_partial_sum
+                && dot.operands().iter().all(|operand| operand.source == OperandSource::Pipeline)
+        };
+        !self.0.is_empty() && self.iter().all(is_such)
     }
 
     /// Whether a statement is a `dot` that runs asynchronously.
@@ -212,7 +227,13 @@ impl Chooser<'_> {
         let (kind, dtype) =
             self.instruction(&problem, &mut refused).unwrap_or((MmaKind::Fma, problem.dtype));
         let tile = Points::new(extents);
+        let is_wgmma = kind == MmaKind::Wgmma;
+        let is_for_first = is_wgmma
+            && self.warps > WARPGROUP
+            && self.schedule.chains.iter().any(|chain| chain.for_first.contains(&statement.id));
         let layout = match kind {
+            _ if is_for_first => Layout::of_mma_accumulator(tile, row_axis, kind, WARPGROUP, true)
+                .replicated(self.warps),
             MmaKind::Fma => {
                 // A thread reads several columns of the right operand at once, if those are neighbours.
                 let run =
@@ -227,7 +248,6 @@ impl Chooser<'_> {
                 self.whole_rows || is_swapped,
             ),
         };
-        let is_wgmma = kind == MmaKind::Wgmma;
         let left_source = match contiguous_axis(left) {
             Some(axis) if axis == row_axis && is_wgmma && dtype.size() != 2 => {
                 OperandSource::PipelineThroughRegisters
@@ -253,6 +273,8 @@ impl Chooser<'_> {
             addend,
             shape: problem.shape,
             is_swapped,
+            is_for_first,
+            is_partial_sum: self.schedule.partial_sums.contains(&statement.id),
             kind,
             dtype,
             layout: Rc::new(layout),

@@ -20,6 +20,7 @@ mod accesses;
 mod async_mma;
 mod consumer;
 mod epilogue;
+mod first_warpgroup;
 mod flow;
 mod layouts;
 mod mma;

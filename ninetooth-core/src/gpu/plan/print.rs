@@ -272,7 +272,9 @@ impl Printer<'_> {
                     part(if first_iteration.is_some() { "in later iterations" } else { "" }, body)?;
                     part("after the loop", drain)?;
                 }
-                Step::While { body, .. } => part("", body)?,
+                Step::While { body, .. } | Step::InFirstWarpgroup { steps: body, .. } => {
+                    part("", body)?
+                }
                 Step::If { then, otherwise, .. } => {
                     part("", then).and_then(|()| part("else", otherwise))?
                 }
@@ -297,6 +299,9 @@ impl Printer<'_> {
                 dot.operand_sources()
             )
         };
+        let load_of = |pipeline: usize, load: usize| {
+            self.plan.schedule.pipelines[pipeline].loads[load].statement
+        };
         let if_so = |condition: bool, text| if condition { text } else { "" };
         match step {
             Step::Run(statement) => with_route(*statement),
@@ -304,21 +309,23 @@ impl Printer<'_> {
                 self.name(*statement) + if_so(first_iteration.is_some(), ", in the first iteration")
             }
             Step::While { statement, .. } | Step::If { statement, .. } => self.name(*statement),
+            Step::InFirstWarpgroup { handed_over, .. } => {
+                format!("in the first warpgroup, which hands over {}", commas(handed_over))
+            }
             Step::AcquireEmpty { pipeline } => {
                 format!("acquire an empty stage of pipeline {pipeline}")
             }
-            Step::Fill { pipeline, load } => {
-                with_route(self.plan.schedule.pipelines[*pipeline].loads[*load].statement)
+            Step::FillByTma { pipeline, loads } => {
+                let loads = loads.iter().map(|&load| with_route(load_of(*pipeline, load)));
+                Vec::from_iter(loads).join(", and ")
             }
+            Step::Fill { pipeline, load } => with_route(load_of(*pipeline, *load)),
             Step::Commit { pipeline } => format!("commit pipeline {pipeline}"),
             Step::Acquire { pipeline, fence } => {
                 format!("acquire pipeline {pipeline}{}", if_so(*fence, ", with a proxy fence"))
             }
             Step::Read { pipeline, load } => {
-                format!(
-                    "read the {}",
-                    self.name(self.plan.schedule.pipelines[*pipeline].loads[*load].statement)
-                )
+                format!("read the {}", self.name(load_of(*pipeline, *load)))
             }
             Step::FinishReads { fence } => {
                 format!("finish reads{}", if_so(*fence, ", with a proxy fence"))
@@ -335,7 +342,8 @@ impl Printer<'_> {
             Step::WaitMma { pending, .. } => {
                 format!("wait for all but {}", counted(*pending, "MMA group"))
             }
-            Step::FinishArithmetic => "finish the element-wise work".to_owned(),
+            Step::Peek { pipeline } => format!("peek at the next stage of pipeline {pipeline}"),
+            Step::SchedulingBarrier { .. } => "scheduling barrier".to_owned(),
             Step::PrepareOperands(statement) => {
                 format!("prepare the operands of {}", self.name(*statement))
             }

@@ -72,10 +72,10 @@ pub fn needed_with_dots(schedule: &Schedule, dots: &Dots, warps: usize) -> f64 {
     for dot in dots.iter() {
         let [accumulator, operand] = needed_for(function, dot);
         match definitions[dot.addend.0] {
-            Some(Op::Constant(_)) if is_added_at_once(schedule, dot) => {
-                passing = passing.max(accumulator)
-            }
+            _ if dot.is_partial_sum => passing = passing.max(accumulator),
             Some(Op::Constant(_)) => results.push(accumulator),
+            // It goes on in the registers of the `dot` that it adds to.
+            Some(Op::Dot { .. }) if schedule.reusable.contains_key(&dot.result) => {}
             _ => sums += accumulator,
         }
         operands.push(operand);
@@ -97,27 +97,6 @@ pub fn kept_by_skew(schedule: &Schedule, dots: &Dots, skewed: &[SkewedMma]) -> f
     let kept =
         skewed.iter().map(|late| needed_for(&schedule.program.function, &dots[late.statement])[1]);
     if dots.iter().count() > 2 { kept.sum() } else { 0.0 }
-}
-
-/// Whether a `dot`'s result only goes, element by element, into what its loop carries, and before any other `dot`.
-pub(super) fn is_added_at_once(schedule: &Schedule, dot: &Dot) -> bool {
-    let in_body = |body: &Block| {
-        let mut later = body.statements.iter().skip_while(|it| it.id != dot.statement).skip(1);
-        let mut value = dot.result;
-        while !body.yields.contains(&value) {
-            let ends =
-                |it: &&Statement| matches!(it.op, Op::Dot { .. }) || it.uses().contains(&value);
-            match later.find(ends) {
-                Some(Statement { op: Op::Map(..), results, .. }) if schedule.uses[value.0] == 1 => {
-                    value = results[0]
-                }
-                _ => return false,
-            }
-        }
-        true
-    };
-    let statements = schedule.program.function.statements();
-    statements.iter().flat_map(|statement| statement.op.blocks()).any(in_body)
 }
 
 /// One thread's share of the matrices that a loop carries.

@@ -24,6 +24,8 @@ pub struct Schedule {
     pub(super) reusable: FxHashMap<Value, Value>,
     /// The loops in which one `dot` feeds another.
     pub(super) chains: Vec<Chain>,
+    /// See [`Dot::is_partial_sum`](super::Dot::is_partial_sum).
+    pub(super) partial_sums: Vec<StatementId>,
     pub(super) flow: Flow,
     /// How often each value is read.
     pub(super) uses: Vec<usize>,
@@ -39,6 +41,7 @@ impl Schedule {
         Schedule {
             reusable: async_mma::reusable_registers(function, &uses),
             chains: async_mma::chains(function, &pipelines, &uses),
+            partial_sums: async_mma::partial_sums(function, &uses),
             flow: Flow::new(function),
             program: Rc::new(program),
             arch,

@@ -32,12 +32,22 @@ pub enum Step {
         then: Vec<Step>,
         otherwise: Vec<Step>,
     },
+    /// The first warpgroup runs the steps, which touch no mbarrier, and then gives some of its values to the others.
+    InFirstWarpgroup {
+        steps: Vec<Step>,
+        handed_over: Vec<Value>,
+    },
 
     /// Producers wait until the next stage of a pipeline is empty.
     AcquireEmpty {
         pipeline: usize,
     },
-    /// They start one of its loads.
+    /// They start some neighbouring loads of it, which TMA always makes.
+    FillByTma {
+        pipeline: usize,
+        loads: Vec<usize>,
+    },
+    /// They start any other of its loads.
     Fill {
         pipeline: usize,
         load: usize,
@@ -51,6 +61,10 @@ pub enum Step {
     Acquire {
         pipeline: usize,
         fence: bool,
+    },
+    /// They test whether the next stage is full already, which spares its `Acquire` the latency of a wait.
+    Peek {
+        pipeline: usize,
     },
     /// They copy one of its tiles to registers.
     Read {
@@ -84,8 +98,10 @@ pub enum Step {
         pending: usize,
         pinned_by: Option<usize>,
     },
-    /// Ends the element-wise work so far, so that the next `dot` can have the registers of the last one's result.
-    FinishArithmetic,
+    /// Keeps ptxas from moving work across this place. That is cheaper if the stage of some pipeline is `held`.
+    SchedulingBarrier {
+        held: Option<usize>,
+    },
     /// Converts what a `dot` takes from registers. That may need a barrier, so it comes before a ping-pong wait.
     PrepareOperands(StatementId),
     /// Keeps the left operand of a skewed `dot` for the next iteration.
@@ -117,6 +133,9 @@ impl Step {
             | Step::SkewedMma { statement, .. } => Some(statement),
             Step::Fill { pipeline, load } | Step::Read { pipeline, load } => {
                 Some(pipelines[pipeline].loads[load].statement)
+            }
+            Step::FillByTma { pipeline, ref loads } => {
+                Some(pipelines[pipeline].loads[loads[0]].statement)
             }
             // Time that is spent waiting for a stage belongs to its load.
             Step::AcquireEmpty { pipeline } | Step::Acquire { pipeline, .. } => {

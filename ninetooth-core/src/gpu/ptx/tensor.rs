@@ -89,8 +89,9 @@ pub fn transfer(transfer: Transfer, result: &str, sources: &[String]) -> String 
         MbarrierArriveCluster => format!("mbarrier.arrive.shared::cluster.b64 _, [{a}]"),
         MbarrierArriveExpectTx => format!("mbarrier.arrive.expect_tx.shared.b64 _, [{a}], {b}"),
         CpAsyncMbarrierArrive => format!("cp.async.mbarrier.arrive.shared.b64 [{a}]"),
-        MbarrierWait { suspend } => {
-            let name = if suspend { "try_wait" } else { "test_wait" };
+        MbarrierWait { .. } | MbarrierPeek => {
+            let name =
+                if transfer == (MbarrierWait { suspend: true }) { "try_wait" } else { "test_wait" };
             format!("mbarrier.{name}.parity.shared.b64 {result}, [{a}], {b}")
         }
         Nanosleep => "nanosleep.u32 20".into(),

@@ -68,18 +68,14 @@ impl Cluster<'_> {
             let thread = &self.warps[warp].threads[lane];
             if thread.runs(instruction)? {
                 let inputs = instruction.sources.iter().map(|&source| thread.read(source));
-                if !self.transfer_in_lane(
-                    warp,
-                    lane,
-                    transfer,
-                    &inputs.collect::<Result<Vec<_>>>()?,
-                )? {
+                let inputs = inputs.collect::<Result<Vec<_>>>()?;
+                let has_passed = self.transfer_in_lane(warp, lane, transfer, &inputs)?;
+                if !has_passed && transfer != Transfer::MbarrierPeek {
                     return Ok(false);
                 }
-                instruction
-                    .destinations
-                    .iter()
-                    .for_each(|&result| self.warps[warp].threads[lane].write(result, 1));
+                for &result in &instruction.destinations {
+                    self.warps[warp].threads[lane].write(result, has_passed.into());
+                }
             }
         }
         Ok(true)
@@ -122,7 +118,7 @@ impl Cluster<'_> {
                 self.arrive(warp, rank, inputs[0] % RANK_STRIDE, 0)?;
             }
             StoreAsync => self.store_async(warp, inputs)?,
-            MbarrierWait { .. } => {
+            MbarrierWait { .. } | MbarrierPeek => {
                 let index = self.find_mbarrier(block, inputs[0])?;
                 let agent = self.tracked_by(index).number;
                 let barrier = &self.mbarriers[index];

@@ -24,6 +24,8 @@ pub enum Transfer {
     MbarrierWait {
         suspend: bool,
     },
+    /// The same test, where no loop repeats it until it passes.
+    MbarrierPeek,
     /// Yields to other warps for a moment.
     Nanosleep,
     /// True in one lane of the warp, and always the same one.

@@ -30,6 +30,8 @@ pub struct PipelineState<'a> {
     /// The stage to acquire next, and the parity of the phase to wait for there.
     next: Register,
     parity: Register,
+    /// Where the side peeks: whether it has yet to see that phase end.
+    must_wait: Option<Register>,
     current: Stage,
 }
 
@@ -101,6 +103,8 @@ impl<'a> PipelineState<'a> {
             side,
             next: emitter.variable(Class::B32, ZERO),
             parity: emitter.variable(Class::B32, Immediate((side == Side::Producer).into())),
+            must_wait: (side == Side::Consumer && pipeline.in_loop && plan.dots.wait_in_series())
+                .then(|| emitter.variable(Class::Predicate, TRUE)),
             current: Stage { tiles: ZERO, full: ZERO, parity: ZERO, expected_bytes: ZERO },
         }
     }
@@ -117,22 +121,15 @@ impl<'a> PipelineState<'a> {
 
     /// Waits until the next stage is this side's, and makes it the current one.
     pub fn acquire(&mut self, tile: &mut TileEmitter<'_>) {
-        let Stages { count, start, mbarriers } = self.stages;
+        let count = self.stages.count;
         let is_producer = self.side == Side::Producer;
         let emitter = &mut tile.emitter;
-        // A copy, since the emitter takes what it has computed from a register to stay valid.
-        let index =
-            emitter.variable(Class::B32, if count == 1 { ZERO } else { self.next.into() }).into();
-        let base = emitter.special(Special::SharedBase);
-        let mut address = |start, stride| {
-            let first = emitter.offset(base, start);
-            emitter.indexed(first, index, stride)
-        };
-        let tiles = address(start, self.pipeline.stage_bytes());
-        let full = address(mbarriers, 2 * MBARRIER_BYTES);
+        let [index, tiles, full] = self.next_stage(emitter);
         let awaited = emitter.offset(full, if is_producer { MBARRIER_BYTES } else { 0 });
+        let guard = self.must_wait.map_or(TRUE, Operand::from);
         // Producers are usually ahead, and their spinning would take issue slots from the consumers.
-        tile.wait_for_phase(awaited, self.parity.into(), is_producer);
+        tile.wait_for_phase_if(guard, awaited, self.parity.into(), is_producer);
+        self.must_wait.iter().for_each(|&must_wait| tile.emitter.assign(must_wait, TRUE));
 
         let emitter = &mut tile.emitter;
         let parity = emitter.variable(Class::B32, self.parity.into()).into();
@@ -148,6 +145,30 @@ impl<'a> PipelineState<'a> {
             &[self.parity],
             &[self.parity.into(), Immediate(1)],
         );
+    }
+
+    /// Tests whether the next stage is full already.
+    pub fn peek(&self, emitter: &mut Emitter) {
+        let [_, _, full] = self.next_stage(emitter);
+        let is_full = emitter.register(Class::Predicate);
+        let test = Opcode::Transfer(Transfer::MbarrierPeek);
+        emitter.emit(TRUE, test, Type::Predicate, &[is_full], &[full, self.parity.into()]);
+        let is_not_full = emitter.not(is_full.into());
+        self.must_wait.iter().for_each(|&must_wait| emitter.assign(must_wait, is_not_full));
+    }
+
+    /// Its number, and the addresses of its first tile and of its "full" mbarrier.
+    fn next_stage(&self, emitter: &mut Emitter) -> [Operand; 3] {
+        let Stages { count, start, mbarriers } = self.stages;
+        // A copy, since the emitter takes what it has computed from a register to stay valid.
+        let index =
+            emitter.variable(Class::B32, if count == 1 { ZERO } else { self.next.into() }).into();
+        let base = emitter.special(Special::SharedBase);
+        let mut address = |start, stride| {
+            let first = emitter.offset(base, start);
+            emitter.indexed(first, index, stride)
+        };
+        [index, address(start, self.pipeline.stage_bytes()), address(mbarriers, 2 * MBARRIER_BYTES)]
     }
 
     /// Notes that TMA will write so many rows to the current stage.

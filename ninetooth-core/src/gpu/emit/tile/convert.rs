@@ -16,6 +16,18 @@ use crate::symbolic::Expr;
 /// The registers of tiles that have one spread, each with its element type.
 pub type Columns = Vec<(DType, Vec<Operand>)>;
 
+/// A value on its way through shared memory, from one replica to all.
+pub struct HandedOver {
+    value: Value,
+    layout: Rc<Layout>,
+    shared: SharedLayout,
+    start: usize,
+}
+
+fn temporary_bytes(shared: &SharedLayout, dtype: DType) -> usize {
+    (shared.elements * dtype.size()).max(16)
+}
+
 impl TileEmitter<'_> {
     pub(super) fn remap(
         &mut self,
@@ -177,27 +189,59 @@ impl TileEmitter<'_> {
         let starts =
             self.write_temporary(held, columns, &layouts.iter().collect::<Vec<_>>(), strays);
         let column = |(((dtype, _), shared), start): ((&(DType, _), &SharedLayout), usize)| {
-            let single = LinearMap::new(Vec::new());
-            let vector = if wanted.threads.support() & shared.vector.support() == 0 {
-                &shared.vector
-            } else {
-                &single
-            };
-            let count = 1 << vector.columns().len();
-            let mut vectors = FxHashMap::default();
-            let read = |&point: &u64| {
-                let first = point & !vector.support();
-                let elements = vectors.entry(first).or_insert_with(|| {
-                    let (address, memory) =
-                        self.shared_address(shared, wanted, first, *dtype, start);
-                    let words = self.read(TRUE, *dtype, count, address, memory);
-                    self.unpack(&words, *dtype, count)
-                });
-                elements[vector.preimage(point ^ first).unwrap_or(0) as usize]
-            };
-            (*dtype, wanted.points.iter().map(read).collect())
+            (*dtype, self.read_tile(wanted, *dtype, shared, start))
         };
         columns.iter().zip(&layouts).zip(starts).map(column).collect()
+    }
+
+    /// Writes values to shared memory, from the first replica of each.
+    pub fn hand_over(&mut self, values: &[Value]) -> Vec<HandedOver> {
+        let with_layout = |&value: &Value| {
+            let (fragment, size) = (self.fragment(value), self.dtype(value).size());
+            let spread = &fragment.layout.spread;
+            let shared = SharedLayout::between(spread, spread, size);
+            (temporary_bytes(&shared, self.dtype(value)), (value, fragment, shared))
+        };
+        let (sizes, tiles): (Vec<_>, Vec<_>) = values.iter().map(with_layout).unzip();
+        let mut handed_over = Vec::new();
+        for ((value, fragment, shared), start) in tiles.into_iter().zip(self.temporaries(&sizes)) {
+            let Fragment { layout, registers } = fragment;
+            self.write_tile(&layout.spread, &(self.dtype(value), registers), &shared, start, false);
+            handed_over.push(HandedOver { value, layout, shared, start });
+        }
+        handed_over
+    }
+
+    /// After a barrier, gives those values to every replica.
+    pub fn take_over(&mut self, values: Vec<HandedOver>) {
+        for HandedOver { value, layout, shared, start } in values {
+            let registers = self.read_tile(&layout.spread, self.dtype(value), &shared, start);
+            self.define(value, Fragment { layout, registers });
+        }
+    }
+
+    fn read_tile(
+        &mut self,
+        wanted: &Spread,
+        dtype: DType,
+        shared: &SharedLayout,
+        start: usize,
+    ) -> Vec<Operand> {
+        let single = LinearMap::new(Vec::new());
+        let is_whole = wanted.threads.support() & shared.vector.support() == 0;
+        let vector = if is_whole { &shared.vector } else { &single };
+        let count = 1 << vector.columns().len();
+        let mut vectors = FxHashMap::default();
+        let read = |&point: &u64| {
+            let first = point & !vector.support();
+            let elements = vectors.entry(first).or_insert_with(|| {
+                let (address, memory) = self.shared_address(shared, wanted, first, dtype, start);
+                let words = self.read(TRUE, dtype, count, address, memory);
+                self.unpack(&words, dtype, count)
+            });
+            elements[vector.preimage(point ^ first).unwrap_or(0) as usize]
+        };
+        wanted.points.iter().map(read).collect()
     }
 
     /// Writes tiles to shared memory for all threads to read, and gives the place of each. With
@@ -209,31 +253,39 @@ impl TileEmitter<'_> {
         layouts: &[&SharedLayout],
         padding: bool,
     ) -> Vec<usize> {
-        let sizes = columns
-            .iter()
-            .zip(layouts)
-            .map(|((dtype, _), shared)| (shared.elements * dtype.size()).max(16));
+        let sizes =
+            columns.iter().zip(layouts).map(|((dtype, _), shared)| temporary_bytes(shared, *dtype));
         let sizes: Vec<_> = sizes.collect();
         let mut start = self.temporary(sizes.iter().sum(), false);
-        let is_writer = self.is_first_replica(held.replica_bits());
         let mut starts = Vec::new();
-        let places: FxHashMap<u64, usize> = held.points.iter().copied().zip(0..).collect();
-        for (((dtype, registers), shared), size) in columns.iter().zip(layouts).zip(sizes) {
-            let firsts =
-                LinearMap::new(bits(held.register_bits() & !shared.vector.support()).collect());
-            for first in firsts.image().filter(|first| padding || places.contains_key(first)) {
-                let element = |within: u64| {
-                    places.get(&(first | within)).map_or(ZERO, |&place| registers[place])
-                };
-                let elements: Vec<_> = shared.vector.image().map(element).collect();
-                let (address, memory) = self.shared_address(shared, held, first, *dtype, start);
-                self.write(is_writer, *dtype, &elements, address, memory);
-            }
+        for ((column, shared), size) in columns.iter().zip(layouts).zip(sizes) {
+            self.write_tile(held, column, shared, start, padding);
             starts.push(start);
             start += size;
         }
         self.barrier();
         starts
+    }
+
+    fn write_tile(
+        &mut self,
+        held: &Spread,
+        (dtype, registers): &(DType, Vec<Operand>),
+        shared: &SharedLayout,
+        start: usize,
+        padding: bool,
+    ) {
+        let is_writer = self.is_first_replica(held.replica_bits());
+        let places: FxHashMap<u64, usize> = held.points.iter().copied().zip(0..).collect();
+        let firsts =
+            LinearMap::new(bits(held.register_bits() & !shared.vector.support()).collect());
+        for first in firsts.image().filter(|first| padding || places.contains_key(first)) {
+            let element =
+                |within: u64| places.get(&(first | within)).map_or(ZERO, |&place| registers[place]);
+            let elements: Vec<_> = shared.vector.image().map(element).collect();
+            let (address, memory) = self.shared_address(shared, held, first, *dtype, start);
+            self.write(is_writer, *dtype, &elements, address, memory);
+        }
     }
 
     fn shared_address(

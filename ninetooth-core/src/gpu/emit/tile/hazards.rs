@@ -42,13 +42,26 @@ impl<'a> TileEmitter<'a> {
 
     /// Waits until an mbarrier's phase with this parity has ended. Where a wait spins, it sleeps between tries if `is_long`.
     pub fn wait_for_phase(&mut self, mbarrier: Operand, parity: Operand, is_long: bool) {
+        self.wait_for_phase_if(TRUE, mbarrier, parity, is_long);
+    }
+
+    pub fn wait_for_phase_if(
+        &mut self,
+        guard: Operand,
+        mbarrier: Operand,
+        parity: Operand,
+        is_long: bool,
+    ) {
         let suspend = self.arch.has(Feature::MbarrierTryWait);
         let emitter = &mut self.emitter;
         let again = emitter.label();
-        let ended = emitter.register(Class::Predicate);
+        let ended = match guard {
+            TRUE => emitter.register(Class::Predicate),
+            _ => emitter.variable(Class::Predicate, TRUE),
+        };
         emitter.mark(Opcode::Label(again));
         let test = Opcode::Transfer(Transfer::MbarrierWait { suspend });
-        emitter.emit(TRUE, test, Type::Predicate, &[ended], &[mbarrier, parity]);
+        emitter.emit(guard, test, Type::Predicate, &[ended], &[mbarrier, parity]);
         let waits = emitter.not(ended.into());
         if is_long && !suspend {
             emitter.transfer(waits, Transfer::Nanosleep, &[]);

@@ -87,7 +87,7 @@ pub struct ThreadGroup {
     /// Whether the other block of the cluster needs the same tiles of the loads that are multicast.
     pub shares_tiles: Operand,
     /// Whether the terms of an index that stay the same in a loop are summed apart, so that they can be hoisted.
-    /// That costs registers, and pays where the threads do little but compute addresses.
+    /// That costs registers, and pays where the threads do little but compute addresses, or where `wgmma`s wait for that.
     pub hoists_indices: bool,
 }
 

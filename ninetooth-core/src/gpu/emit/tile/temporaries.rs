@@ -1,5 +1,7 @@
 //! Buffers in shared memory that live for one layout conversion or one `dot`.
 
+use std::mem;
+
 use super::TileEmitter;
 use crate::gpu::plan::smem::SMALL_TEMPORARY_BYTES;
 
@@ -20,11 +22,15 @@ impl Allocator {
         if self.large > 0 { SMALL_TEMPORARY_BYTES + self.large } else { self.small }
     }
 
+    fn own_place(&mut self, bytes: usize) -> Option<usize> {
+        let end = Some(self.small + bytes).filter(|&end| end <= SMALL_TEMPORARY_BYTES)?;
+        Some(self.start + mem::replace(&mut self.small, end))
+    }
+
     /// The offset of a buffer, and whether its place has been used before.
     fn allocate(&mut self, bytes: usize, swizzled: bool) -> (usize, bool) {
-        if self.small + bytes <= SMALL_TEMPORARY_BYTES && !swizzled {
-            self.small += bytes;
-            return (self.start + self.small - bytes, false);
+        if !swizzled && let Some(start) = self.own_place(bytes) {
+            return (start, false);
         }
         let is_reused = self.large > 0;
         self.large = self.large.max(bytes);
@@ -40,5 +46,20 @@ impl TileEmitter<'_> {
             self.barrier();
         }
         start
+    }
+
+    /// The offsets of several such buffers, which are in use at once.
+    pub(super) fn temporaries(&mut self, sizes: &[usize]) -> Vec<usize> {
+        let places: Vec<_> =
+            sizes.iter().map(|&bytes| (self.temporaries.own_place(bytes), bytes)).collect();
+        let large = places.iter().filter(|(own, _)| own.is_none()).map(|(_, bytes)| bytes);
+        let mut next = self.temporary(large.sum(), true);
+        let place = |(own, bytes): (Option<usize>, usize)| {
+            own.unwrap_or_else(|| {
+                next += bytes;
+                next - bytes
+            })
+        };
+        places.into_iter().map(place).collect()
     }
 }
