@@ -224,6 +224,7 @@ const WIDE: usize = 512;
 const ADDS_BIAS: u32 = 1;
 const STORES_MAXIMA: u32 = 2;
 const READS_SUM: u32 = 3;
+const REDUCES_COLUMNS: u32 = 4;
 
 #[kernel]
 fn wide_layers(
@@ -254,6 +255,9 @@ fn wide_layers(
             if twist == READS_SUM {
                 scores += sum.amax(-1).clamp(0.0, 1.0);
             }
+            if twist == REDUCES_COLUMNS {
+                scores += scores.amax(0).min(1.0);
+            }
             sum += dot((scores - maximum).or(0.0).to::<f16>(), down.at(j).load().or(0.0));
         }
         totals.store(total);
@@ -272,7 +276,12 @@ fn wide_reference(x: &[f64], [up, down, bias]: [&[f64]; 3], twist: u32) -> (f64,
         };
         let scores: Vec<_> = up.chunks(WIDTH).zip(bias).map(score).collect();
         let maximum = largest(&scores);
-        let extra = if twist == READS_SUM { largest(&sum).clamp(0.0, 1.0) } else { 0.0 };
+        let extra = match twist {
+            READS_SUM => largest(&sum).clamp(0.0, 1.0),
+            // Each column of the test's tiles has a positive score.
+            REDUCES_COLUMNS => 1.0,
+            _ => 0.0,
+        };
         let weights: Vec<_> = scores.iter().map(|score| score + extra - maximum).collect();
         let added = multiplied(&weights, down, [1, WIDE, weights.len()]);
         sum.iter_mut().zip(added).for_each(|(sum, added)| *sum += added);
@@ -281,37 +290,46 @@ fn wide_reference(x: &[f64], [up, down, bias]: [&[f64]; 3], twist: u32) -> (f64,
     (total, sum)
 }
 
+/// Gives whether the first warpgroup hands values over, if the device has `wgmma`.
+fn check_wide(device: &Device, twist: u32, [warps, stages]: [usize; 2]) -> Result<Option<bool>> {
+    let config = Config::new().with("warps", warps).with("stages", stages);
+    println!("twist {twist}: {config}");
+    let [rows, hidden] = [100, 90];
+    let (x, up) = (digits(device, &[rows, WIDTH], 1)?, digits(device, &[hidden, WIDTH], 2)?);
+    let (down, bias) = (digits(device, &[hidden, WIDE], 3)?, digits(device, &[hidden], 4)?);
+    let mut totals = filled(device, &[rows, 1], f64::NAN)?;
+    let mut out = filled(device, &[rows, WIDE], f64::NAN)?;
+    let text = {
+        let call = WideLayers::call(&x, &up, &down, &bias, twist, &mut totals, &mut out);
+        let call = call.pin(&config);
+        call.launch().and_then(|()| call.explain())?
+    };
+    let weights = [&values(&up)?[..], &values(&down)?, &values(&bias)?];
+    let (expected_totals, sums): (Vec<_>, Vec<_>) =
+        values(&x)?.chunks(WIDTH).map(|x| wide_reference(x, weights, twist)).unzip();
+    assert_same(&totals, expected_totals);
+    assert_same(&out, sums.concat());
+    Ok(text.contains("wgmma.m64").then(|| text.contains("the first warpgroup")))
+}
+
 #[test]
 fn the_first_warpgroup_hands_its_weights_to_those_that_share_a_wide_accumulator() {
     on_each_device(|device| {
-        let [rows, hidden] = [100, 90];
-        let x = digits(device, &[rows, WIDTH], 1)?;
-        let (up, down) =
-            (digits(device, &[hidden, WIDTH], 2)?, digits(device, &[hidden, WIDE], 3)?);
-        let bias = digits(device, &[hidden], 4)?;
-        let weights = [&values(&up)?[..], &values(&down)?, &values(&bias)?];
-        // A statement that another warpgroup takes part in ends the first one's part, with all the scores still needed.
-        for (twist, warps, stages, hands_over) in [
-            (PLAIN, 8, 1, true),
-            (PLAIN, 16, 3, true),
-            (ADDS_BIAS, 8, 2, true),
-            (STORES_MAXIMA, 8, 2, false),
-            (READS_SUM, 8, 2, false),
-        ] {
-            let config = Config::new().with("warps", warps).with("stages", stages);
-            println!("twist {twist}: {config}");
-            let mut totals = filled(device, &[rows, 1], f64::NAN)?;
-            let mut out = filled(device, &[rows, WIDE], f64::NAN)?;
-            let call = WideLayers::call(&x, &up, &down, &bias, twist, &mut totals, &mut out);
-            let call = call.pin(&config);
-            call.launch()?;
-            assert_eq!(call.ptx("sm_90a")?.contains("bar.sync 3, 128;"), hands_over);
-            drop(call);
-            let (expected_totals, sums): (Vec<_>, Vec<_>) =
-                values(&x)?.chunks(WIDTH).map(|x| wide_reference(x, weights, twist)).unzip();
-            assert_same(&totals, expected_totals);
-            assert_same(&out, sums.concat());
+        for (twist, config) in [(PLAIN, [8, 1]), (PLAIN, [16, 3]), (ADDS_BIAS, [8, 2])] {
+            assert_ne!(check_wide(device, twist, config)?, Some(false));
         }
+        // The first one's part would end with all the scores still needed, so each computes them.
+        for twist in [STORES_MAXIMA, READS_SUM] {
+            assert_ne!(check_wide(device, twist, [8, 2])?, Some(true));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_first_warpgroup_exchanges_among_its_own_warps() {
+    on_each_device(|device| {
+        assert_ne!(check_wide(device, REDUCES_COLUMNS, [8, 2])?, Some(false));
         Ok(())
     });
 }

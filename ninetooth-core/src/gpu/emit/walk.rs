@@ -339,10 +339,10 @@ impl<'a, 't> Walker<'a, 't> {
         self.tile.unpack_carried(&carried);
     }
 
-    /// The first barrier keeps the first warpgroup from overwriting a temporary that another still reads.
     fn in_first_warpgroup(&mut self, steps: &[Step], handed_over: &[Value]) {
         let tile = &mut *self.tile;
-        tile.barrier();
+        // The first warpgroup's own barriers would not keep it from overwriting what another still reads.
+        tile.free_temporaries();
         let [barrier, threads] =
             [FIRST_WARPGROUP_BARRIER, (WARP * WARPGROUP) as u64].map(Operand::Immediate);
         let start = ptxas::warp_start(tile);

@@ -21,6 +21,8 @@ pub struct ConsumerSteps {
     pub steps: Vec<Step>,
     /// The loops whose `wgmma`s end within their own iteration.
     pub not_overlapped: Vec<(StatementId, NotOverlapped)>,
+    /// Whether any is a [`Step::InFirstWarpgroup`].
+    pub hands_over: bool,
 }
 
 pub fn steps(
@@ -29,11 +31,11 @@ pub fn steps(
     dots: &Dots,
     layouts: &Layouts,
 ) -> ConsumerSteps {
-    let (steps, in_flight, not_overlapped) = Default::default();
+    let (steps, in_flight, not_overlapped, hands_over) = Default::default();
     let mut planner =
-        Planner { schedule, outline, dots, layouts, steps, in_flight, not_overlapped };
+        Planner { schedule, outline, dots, layouts, steps, in_flight, not_overlapped, hands_over };
     let steps = planner.block(&schedule.program.function.body);
-    ConsumerSteps { steps, not_overlapped: planner.not_overlapped }
+    ConsumerSteps { steps, not_overlapped: planner.not_overlapped, hands_over: planner.hands_over }
 }
 
 /// One group of `wgmma`s that nothing has waited for.
@@ -56,6 +58,7 @@ struct Planner<'a> {
     /// The oldest first.
     in_flight: Vec<InFlightMma>,
     not_overlapped: Vec<(StatementId, NotOverlapped)>,
+    hands_over: bool,
 }
 
 impl Planner<'_> {
@@ -93,6 +96,7 @@ impl Planner<'_> {
         let closing: Vec<_> = steps.extract_if(.., closes).collect();
         self.steps.push(Step::InFirstWarpgroup { steps, handed_over });
         self.steps.extend(closing);
+        self.hands_over = true;
         after.into_iter().for_each(|statement| self.statement(statement));
     }
 

@@ -25,7 +25,7 @@ pub struct Dot {
     pub shape: [usize; 3],
     /// Whether the instruction's left operand is the `dot`'s right one.
     pub is_swapped: bool,
-    /// Whether [the first warpgroup](super::first_warpgroup) has all of the result, and the others have copies.
+    /// Whether the first warpgroup has all of the result, and the others have copies.
     pub is_for_first: bool,
     /// Whether it starts from a constant, and its result is only worked into a sum, as in `sum += dot(a, b) * scale`.
     pub is_partial_sum: bool,

@@ -87,6 +87,8 @@ pub struct KernelPlan {
     /// Of the pipelined loads.
     load_routes: FxHashMap<StatementId, Route>,
     not_overlapped: Vec<(StatementId, NotOverlapped)>,
+    /// Whether the first warpgroup runs some steps alone.
+    hands_over: bool,
 }
 
 /// What one group of warps does for each program.
@@ -113,7 +115,7 @@ impl KernelPlan {
             schedule.arch,
             schedule.program.function.has_dot(),
         );
-        let consumer::ConsumerSteps { steps, not_overlapped } =
+        let consumer::ConsumerSteps { steps, not_overlapped, hands_over } =
             consumer::steps(&schedule, &outline, &dots, &layouts);
         let epilogues = Epilogues::new(&schedule, &layouts);
         let producers = schedule.is_warp_specialised().then(|| plan_producers(&schedule, &outline));
@@ -141,6 +143,7 @@ impl KernelPlan {
             shared_limit,
             epilogues,
             not_overlapped,
+            hands_over,
         })
     }
 

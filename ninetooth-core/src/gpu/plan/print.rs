@@ -91,6 +91,9 @@ impl KernelPlan {
         if outline.overlap == Overlap::PingPong {
             text += ", with ping-pong";
         }
+        if self.hands_over {
+            text += ", where the first warpgroup computes left operands for all";
+        }
         text
     }
 }

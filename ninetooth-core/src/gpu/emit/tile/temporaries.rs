@@ -11,11 +11,13 @@ pub(super) struct Allocator {
     start: usize,
     small: usize,
     large: usize,
+    /// Whether there has been a buffer since [`TileEmitter::free_temporaries`].
+    is_in_use: bool,
 }
 
 impl Allocator {
     pub fn at(start: usize) -> Allocator {
-        Allocator { start, small: 0, large: 0 }
+        Allocator { start, small: 0, large: 0, is_in_use: false }
     }
 
     pub fn bytes(&self) -> usize {
@@ -29,6 +31,7 @@ impl Allocator {
 
     /// The offset of a buffer, and whether its place has been used before.
     fn allocate(&mut self, bytes: usize, swizzled: bool) -> (usize, bool) {
+        self.is_in_use = true;
         if !swizzled && let Some(start) = self.own_place(bytes) {
             return (start, false);
         }
@@ -48,12 +51,22 @@ impl TileEmitter<'_> {
         start
     }
 
-    /// The offsets of several such buffers, which are in use at once.
+    /// Waits until no thread reads any buffer.
+    pub fn free_temporaries(&mut self) {
+        self.barrier();
+        self.temporaries.is_in_use = false;
+    }
+
+    /// The offsets of several buffers that are in use at once. No loop may start between
+    /// [`free_temporaries`](Self::free_temporaries) and this.
     pub(super) fn temporaries(&mut self, sizes: &[usize]) -> Vec<usize> {
+        if self.temporaries.is_in_use {
+            self.barrier();
+        }
         let places: Vec<_> =
             sizes.iter().map(|&bytes| (self.temporaries.own_place(bytes), bytes)).collect();
         let large = places.iter().filter(|(own, _)| own.is_none()).map(|(_, bytes)| bytes);
-        let mut next = self.temporary(large.sum(), true);
+        let (mut next, _) = self.temporaries.allocate(large.sum(), true);
         let place = |(own, bytes): (Option<usize>, usize)| {
             own.unwrap_or_else(|| {
                 next += bytes;
