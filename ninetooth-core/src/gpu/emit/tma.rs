@@ -157,13 +157,18 @@ pub fn issue_together(tile: &mut TileEmitter<'_>, loads: &[(TmaLoad<'_>, Destina
     }
     let expected = tile.emitter.variable(Class::B32, all_bytes);
     tile.either(is_usual, usual, |tile| {
-        let bytes = loads.iter().fold(ZERO, |bytes, (load, to)| {
-            let rows = load.issue(tile, *to);
-            tile.emitter.indexed(bytes, rows, load.layout.row_bytes)
-        });
+        let bytes = issue_apart(tile, loads);
         tile.emitter.assign(expected, bytes);
     });
     expected.into()
+}
+
+/// Likewise, with each load's own branches.
+pub fn issue_apart(tile: &mut TileEmitter<'_>, loads: &[(TmaLoad<'_>, Destination)]) -> Operand {
+    loads.iter().fold(ZERO, |bytes, (load, to)| {
+        let rows = load.issue(tile, *to);
+        tile.emitter.indexed(bytes, rows, load.layout.row_bytes)
+    })
 }
 
 pub struct TmaLoad<'a> {
