@@ -124,7 +124,7 @@ impl ContextGuard {
 
 impl Drop for ContextGuard {
     fn drop(&mut self) {
-        if !self.0.is_null() && ctx::get_current() != Ok(Some(self.0)) {
+        if !self.0.is_null() {
             // SAFETY: it was current at the start of the call.
             unsafe { ctx::set_current(self.0) }.ok();
         }
