@@ -13,7 +13,7 @@ use std::fmt;
 
 use rustc_hash::FxHashMap;
 
-use super::pipelines::Pipeline;
+use super::pipelines::{Pipeline, of_right_operand};
 use super::require;
 use crate::ir::{Block, Function, Op, Statement, StatementId, Value};
 
@@ -157,10 +157,8 @@ fn for_first_warpgroup(
 ) -> Vec<StatementId> {
     let extents = |dot: &Statement| function.ty(dot.results[0]).extents();
     let is_wide = |dot: &&Statement| extents(dot)[1] > WARPGROUP_COLUMNS;
-    let has_loaded_right = |dot: &&Statement| {
-        let mut loads = pipelines.iter().flat_map(|pipeline| &pipeline.loads);
-        loads.any(|load| load.value == dot.op.operands()[1])
-    };
+    let has_loaded_right =
+        |dot: &Statement| of_right_operand(pipelines, dot.op.operands()[1]).is_some();
     let suits = leading.iter().chain(trailing).all(|dot| extents(dot)[0] == WGMMA_ROWS)
         && trailing.iter().any(is_wide)
         && leading.iter().all(|dot| !is_wide(dot) && has_loaded_right(dot));
@@ -174,11 +172,7 @@ fn skew(
     uses: &[usize],
 ) -> Result<Skew, NotOverlapped> {
     let pipeline_of_right = |dot: &Statement| {
-        let right = dot.op.operands()[1];
-        let found = pipelines
-            .iter()
-            .position(|pipeline| pipeline.loads.iter().any(|load| load.value == right));
-        found.ok_or(NotOverlapped::OperandNotPipelined)
+        of_right_operand(pipelines, dot.op.operands()[1]).ok_or(NotOverlapped::OperandNotPipelined)
     };
     leading.iter().try_for_each(|dot| pipeline_of_right(dot).map(drop))?;
     let is_trailing = |id: &StatementId| trailing.iter().any(|dot| dot.id == *id);

@@ -10,7 +10,7 @@ use super::first_warpgroup::Partition;
 use super::layouts::Layouts;
 use super::mma::{Dot, Dots, Operand, OperandSource};
 use super::outline::{Outline, Overlap, skew_under};
-use super::pipelines::Pipeline;
+use super::pipelines::{Pipeline, of_right_operand};
 use super::require;
 use super::schedule::Schedule;
 use super::steps::{Loop, Step};
@@ -129,7 +129,8 @@ impl Planner<'_> {
             _ => None,
         });
         let takes_turns = |dot: &Dot| dot.kind == MmaKind::Wgmma && dot.is_partial_sum;
-        let barrier = Step::SchedulingBarrier { held: self.pipeline_of(dot) };
+        let held = of_right_operand(&self.schedule.pipelines, dot.right.value);
+        let barrier = Step::SchedulingBarrier { held };
         // The last one's result must be used up first, so that this one can have its registers.
         if previous.is_some_and(takes_turns) && takes_turns(dot) && self.in_flight.is_empty() {
             self.steps.push(barrier.clone());
@@ -149,12 +150,6 @@ impl Planner<'_> {
                 self.wait_for_all();
             }
         }
-    }
-
-    /// That of a `dot`'s right operand.
-    fn pipeline_of(&self, dot: &Dot) -> Option<usize> {
-        let has_it = |it: &Pipeline| it.loads.iter().any(|load| load.value == dot.right.value);
-        self.schedule.pipelines.iter().position(has_it)
     }
 
     fn note_in_flight(&mut self, dot: &Dot, accumulator: Value, pinned_by: Option<usize>) {

@@ -158,6 +158,11 @@ pub fn find(program: &Program, arch: Arch, width: &IndexWidth) -> Found {
     finder.found
 }
 
+/// The number of the pipeline that loads a `dot`'s right operand, if any does.
+pub fn of_right_operand(pipelines: &[Pipeline], right: Value) -> Option<usize> {
+    pipelines.iter().position(|pipeline| pipeline.loads.iter().any(|load| load.value == right))
+}
+
 /// What the producers run.
 pub fn producer_function(function: &Function, pipelines: &[Pipeline]) -> Function {
     let loads: Vec<_> =
