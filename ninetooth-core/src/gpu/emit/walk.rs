@@ -209,10 +209,9 @@ impl<'a, 't> Walker<'a, 't> {
             (TmaLoad::new(load, outline).expect("TMA makes the load"), to)
         };
         let loads: Vec<_> = indices.iter().map(with_destination).collect();
-        // More `dot`s than that leave the producer time to spare.
-        let bytes = match self.plan.dots.iter().count() {
-            ..=2 => tma::issue_together(self.tile, &loads),
-            _ => tma::issue_apart(self.tile, &loads),
+        let bytes = match outline.loads_share_a_branch {
+            true => tma::issue_together(self.tile, &loads),
+            false => tma::issue_apart(self.tile, &loads),
         };
         state.expect(&mut self.tile.emitter, bytes, 1);
     }

@@ -20,6 +20,10 @@ pub struct Outline {
     pub block_warps: usize,
     /// The producer warps that have work. One is enough to issue TMA loads, and to copy side loads.
     pub active_producers: usize,
+    /// Whether neighbouring TMA loads take one branch between them when no tile is ragged. That shortens a producer
+    /// that barely keeps up with one or two `dot`s. With more it has time to spare, and attention's gradients
+    /// are up to 11% slower that way.
+    pub loads_share_a_branch: bool,
     /// The blocks of a cluster: 1, unless they have loads to share, or share a program.
     pub cluster: usize,
     pub overlap: Overlap,
@@ -58,6 +62,7 @@ impl Outline {
                 (true, true) => 1,
                 (true, false) => PRODUCER_WARPS,
             },
+            loads_share_a_branch: dots.iter().count() <= 2,
             cluster: match schedule.scheduler.cluster_axis {
                 Some(_) => settings.cluster,
                 None => schedule.program.cluster(),
