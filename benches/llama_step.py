@@ -5,7 +5,7 @@
 
 The folder needs only a config.json, since the weights are random. A step is the forward and the
 backward pass in bf16. Liger patches transformers itself, so each contender has a process, and they
-take turns. A time is the median of three rounds of five steps.
+take turns. A time is the median of five rounds of five steps, after one to warm up.
 """
 
 import argparse
@@ -14,11 +14,18 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
 
 CONTENDERS = ("plain", "ninetooth", "liger")
+ROUNDS = 5
+STEPS = 5
+
+Figures = dict[str, float]
 
 
-def measure(options: argparse.Namespace) -> dict[str, float]:
+def trainer(options: argparse.Namespace) -> Callable[[], Figures]:
+    """Makes one contender's model, and gives a function that times a round."""
     import torch
     import transformers
 
@@ -38,17 +45,39 @@ def measure(options: argparse.Namespace) -> dict[str, float]:
         from ninetooth.transformers import patch
 
         patch(model)
-    times = []
-    for _ in range(2 + 5):
-        start = time.perf_counter()
-        model.zero_grad()
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        # Reading it waits for the backward pass too, which is on the same stream.
-        value = loss.item()
-        times.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
-    return {"ms": statistics.median(times[2:]) * 1e3, "GiB": peak / 2**30, "loss": value}
+
+    def one_round() -> Figures:
+        times = []
+        for _ in range(STEPS):
+            start = time.perf_counter()
+            model.zero_grad()
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            # Reading it waits for the backward pass too, which is on the same stream.
+            value = loss.item()
+            times.append(time.perf_counter() - start)
+        peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
+        return {"ms": statistics.median(times) * 1e3, "GiB": peak / 2**30, "loss": value}
+
+    return one_round
+
+
+def serve(options: argparse.Namespace) -> None:
+    """Answers each line of the standard input with the figures of a round."""
+    answers = sys.stdout
+    with redirect_stdout(sys.stderr):
+        one_round = trainer(options)
+        for _ in sys.stdin:
+            print(json.dumps(one_round()), file=answers, flush=True)
+
+
+def ask(contender: "subprocess.Popen[str]") -> Figures:
+    assert contender.stdin and contender.stdout
+    print(file=contender.stdin, flush=True)
+    answer = contender.stdout.readline()
+    if not answer:
+        raise SystemExit("a contender gave no figures")
+    return dict(json.loads(answer))
 
 
 def main() -> None:
@@ -60,14 +89,15 @@ def main() -> None:
     parser.add_argument("--only", choices=CONTENDERS)
     options = parser.parse_args()
     if options.only:
-        return print(json.dumps(measure(options)))
+        return serve(options)
 
-    def run(contender: str) -> dict[str, float]:
+    def start(contender: str) -> "subprocess.Popen[str]":
         command = [sys.executable, *sys.argv, "--only", contender]
-        printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-        return dict(json.loads(printed.splitlines()[-1]))
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    rounds = [{contender: run(contender) for contender in CONTENDERS} for _ in range(3)]
+    with ExitStack() as stack:
+        running = {name: stack.enter_context(start(name)) for name in CONTENDERS}
+        _, *rounds = [{name: ask(own) for name, own in running.items()} for _ in range(1 + ROUNDS)]
     for contender in CONTENDERS:
         medians = {
             key: statistics.median(own[contender][key] for own in rounds)
