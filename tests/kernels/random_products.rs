@@ -133,12 +133,13 @@ fn split_k_keeps_initial_values_and_epilogues() {
     });
 }
 
-/// Each step of K has a scale for each row. The loop also carries the largest of its products.
+/// Each step of K has a scale for each row, and the first few have a factor for all. The loop also carries the largest of its products.
 #[kernel]
 fn scaled_steps<T: Number<Acc = f32>>(
     #[shape(m, k)] a: &Tensor<T>,
     #[shape(k, n)] b: &Tensor<T>,
     #[shape(m, _)] scales: &Tensor<f32>,
+    factors: &Tensor<f32>,
     first: usize,
     #[shape(m, n)] out: &mut Tensor<f32>,
 ) {
@@ -148,7 +149,7 @@ fn scaled_steps<T: Number<Acc = f32>>(
         let (mut sum, mut largest) = (zeros::<f32>(out.shape()), zeros::<f32>(out.shape()));
         for i in first..a.size(1) {
             let part = dot(a.at((program_id(0), i)).load(), b.at((i, program_id(1))).load());
-            sum += part * scales.at((program_id(0), i)).load();
+            sum += part * scales.at((program_id(0), i)).load() * factors.at(i).load().or(2.0);
             largest = largest.max(part);
         }
         out.store(sum + largest);
@@ -166,12 +167,15 @@ fn unrolled_loops_and_jammed_programs_come_in_any_number() {
         let first = case.pick(&[0, 0, 1, 3]);
         let (a, b) = (case.matrix::<T>(m, k)?, case.matrix::<T>(k, n)?);
         let (scales, mut out) = (case.matrix(m, 7)?, case.matrix(m, n)?);
+        let with_factor = case.pick(&[2, 4, 7]);
+        let factors = case.digits(&[with_factor])?;
         let [unroll, jam] = case.pick(&[[2, 1], [1, 2], [1, 2], [2, 2]]);
         let pinned = Config::new().with("unroll", unroll).with("jam", jam);
-        let config =
-            case.config(ScaledSteps::call(&a, &b, &scales, first, &mut out).pin(&pinned))?;
-        ScaledSteps::call(&a, &b, &scales, first, &mut out).pin(&config).launch()?;
-        let [a, b, scales] = [values(&a)?, values(&b)?, values(&scales)?];
+        let config = case
+            .config(ScaledSteps::call(&a, &b, &scales, &factors, first, &mut out).pin(&pinned))?;
+        ScaledSteps::call(&a, &b, &scales, &factors, first, &mut out).pin(&config).launch()?;
+        let [a, b, scales, factors] =
+            [values(&a)?, values(&b)?, values(&scales)?, values(&factors)?];
         let element = |at: Vec<usize>| {
             let part = |step: usize| -> f64 {
                 (32 * step..k.min(32 * step + 32))
@@ -179,7 +183,8 @@ fn unrolled_loops_and_jammed_programs_come_in_any_number() {
                     .sum()
             };
             let steps = first..k.div_ceil(32);
-            let sum: f64 = steps.clone().map(|step| part(step) * scales[at[0] * 7 + step]).sum();
+            let scale = |step: usize| scales[at[0] * 7 + step] * factors.get(step).unwrap_or(&2.0);
+            let sum: f64 = steps.clone().map(|step| part(step) * scale(step)).sum();
             sum + steps.map(part).fold(0.0, f64::max)
         };
         assert_same(&out, positions(&[m, n]).map(element));

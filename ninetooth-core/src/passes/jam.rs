@@ -7,7 +7,7 @@
 
 use rustc_hash::FxHashSet;
 
-use super::unroll::load_scalars_early;
+use super::scalars_ahead::load_scalars_ahead;
 use crate::ir::{Builder, Function, Op, Pass, Program, Statement, Value, interleave};
 use crate::symbolic::{Expr, Symbol, Var};
 
@@ -24,7 +24,7 @@ pub fn jam(program: &Program) -> Option<Program> {
     let axes = (0..program.grid.len()).rev().filter(|&axis| !program.grid[axis].is(1));
     let jammed = axes.map(|axis| along(program, axis));
     let mut best = jammed.min_by_key(|jammed| bytes_loaded_in_loops(&jammed.function))?;
-    load_scalars_early(&mut best.function);
+    best.function = load_scalars_ahead(&best.function);
     let apart = 2 * bytes_loaded_in_loops(&program.function);
     (bytes_loaded_in_loops(&best.function) < apart).then_some(best)
 }

@@ -23,6 +23,7 @@ mod private_tables;
 mod promote;
 mod repeated_loads;
 mod repeats;
+mod scalars_ahead;
 mod serial;
 mod split_k;
 mod spread;

@@ -5,6 +5,7 @@
 //! of iterations is odd, the last one runs twice, and its second results are dropped.
 
 use super::idle_iterations;
+use super::scalars_ahead::load_scalars_ahead;
 use crate::element::{DType, Operator};
 use crate::ir::*;
 use crate::symbolic::{Expr, Var};
@@ -64,30 +65,7 @@ pub fn pair_iterations(program: &Program) -> Program {
             };
         }
     });
-    let mut function = rewrite(&function, &Refold);
-    load_scalars_early(&mut function);
-    program.with(function)
-}
-
-/// The consumers load a scalar themselves, so they should ask for it as soon as the first `dot` runs.
-pub(super) fn load_scalars_early(Function { types, body }: &mut Function) {
-    let is_early = |statement: &Statement| {
-        matches!(statement.op, Op::Load(_))
-            && types[statement.results[0].0].is_single()
-            && statement.uses().is_empty()
-    };
-    body.walk_mut(&mut |statement| {
-        if let Op::For { body, .. } = &mut statement.op
-            && body.has_dot()
-            && !body.writes()
-        {
-            body.statements.sort_by_key(|statement| !is_early(statement));
-            let first_dot = body.statements.iter().position(|it| matches!(it.op, Op::Dot { .. }));
-            let head = &mut body.statements[..first_dot.map_or(0, |place| place + 1)];
-            let needed: Vec<_> = head.iter().flat_map(Statement::uses).collect();
-            head.sort_by_key(|it| is_early(it) && !needed.contains(&it.results[0]));
-        }
-    });
+    program.with(load_scalars_ahead(&rewrite(&function, &Refold)))
 }
 
 /// Whether a function whose `dot`s are legalised has a loop that would gain. Computed operands and reductions take so

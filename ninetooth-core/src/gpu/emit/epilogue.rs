@@ -112,7 +112,7 @@ impl Store<'_> {
         let threads = 1 << layout.spread.threads.columns().len();
         let base = tile.emitter.indexed(base, thread, self.buffers.bytes / threads);
         let base = tile.emitter.offset(base, self.buffers.start + buffer * subtile.bytes);
-        let to = SharedTile { layout: subtile.clone(), dtype: tile.dtype(*value), base };
+        let to = SharedTile::new(subtile.clone(), tile.dtype(*value), base);
         let (places, spread) = self.epilogue.part(layout, corner);
         let elements: Vec<_> = places.into_iter().map(|place| self.registers[place]).collect();
         tile.emitter.mark(Opcode::WarpBarrier);

@@ -181,18 +181,15 @@ impl<'a, 't> Walker<'a, 't> {
             let load = planned.loads.iter().find(|load| load.value == dot.right.value);
             let tiles = stages.tiles(&mut self.tile.emitter, pipeline);
             let (tiles, load) = tiles.zip(load).expect("the loop holds the operand's stage");
-            right.base = self.tile.emitter.offset(tiles, planned.offset(load));
+            let base = self.tile.emitter.offset(tiles, planned.offset(load));
+            right = self.in_stage(load, base);
         }
         let accumulator = self.tile.registers_of(accumulator);
         wgmma::issue(self.tile, dot, &left, &right, &accumulator, false);
     }
 
     fn in_stage(&self, load: &PipelinedLoad, base: Operand) -> SharedTile {
-        SharedTile {
-            layout: Rc::new(load.layout.clone()),
-            dtype: self.tile.dtype(load.value),
-            base,
-        }
+        SharedTile::new(Rc::new(load.layout.clone()), self.tile.dtype(load.value), base)
     }
 
     fn fill_by_tma(&mut self, pipeline: usize, indices: &[usize]) {
@@ -241,9 +238,13 @@ impl<'a, 't> Walker<'a, 't> {
         );
         let planned = &self.plan.schedule.pipelines[pipeline];
         for load in &planned.loads {
-            let base =
-                self.tile.emitter.offset(self.pipelines[pipeline].tiles(), planned.offset(load));
-            self.acquired.insert(load.value, self.in_stage(load, base));
+            let (state, offset) = (&self.pipelines[pipeline], planned.offset(load));
+            let emitter = &mut self.tile.emitter;
+            let base = emitter.offset(state.tiles(), offset);
+            let base_in_descriptor =
+                state.tiles_in_descriptor().map(|tiles| emitter.offset(tiles, offset / 16));
+            let acquired = SharedTile { base_in_descriptor, ..self.in_stage(load, base) };
+            self.acquired.insert(load.value, acquired);
         }
     }
 

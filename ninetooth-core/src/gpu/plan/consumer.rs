@@ -137,7 +137,7 @@ impl Planner<'_> {
         }
         self.steps.push(Step::Mma { statement: dot.statement, in_place: self.in_place(dot) });
         if self.dots.wait_in_series() {
-            let ends = |it: &Pipeline| it.in_loop && it.last_use == dot.statement;
+            let ends = |it: &Pipeline| self.dots.peek_at(it) && it.last_use == dot.statement;
             let ending = self.schedule.pipelines_where(ends);
             self.steps.extend(ending.into_iter().map(|pipeline| Step::Peek { pipeline }));
             // The loads of scales that follow would otherwise delay its instructions.

@@ -7,6 +7,7 @@
 use std::fmt;
 use std::rc::Rc;
 
+use super::pipelines::Pipeline;
 use super::require;
 use super::schedule::Schedule;
 use crate::element::DType;
@@ -108,6 +109,13 @@ impl Dots {
                 && dot.operands().iter().all(|operand| operand.source == OperandSource::Pipeline)
         };
         !self.0.is_empty() && self.iter().all(is_such)
+    }
+
+    /// Whether consumers look at a pipeline's next stage while the last `dot` of the current one runs.
+    pub fn peek_at(&self, pipeline: &Pipeline) -> bool {
+        self.wait_in_series()
+            && pipeline.in_loop
+            && self.iter().any(|dot| dot.statement == pipeline.last_use)
     }
 
     /// Whether a statement is a `dot` that runs asynchronously.

@@ -124,8 +124,7 @@ fn write_computed_operands(
         }
     };
     for (side, dtype, layout, fragment) in computed {
-        let to =
-            SharedTile { base: tile.emitter.offset(base, start), layout: Rc::new(layout), dtype };
+        let to = SharedTile::new(Rc::new(layout), dtype, tile.emitter.offset(base, start));
         tile.write_shared(&to, &fragment.layout.spread, &fragment.registers);
         start += to.layout.bytes;
         in_shared[side] = Some(to);

@@ -120,10 +120,23 @@ fn describe(
     let thread = warp_start(tile);
     let part = tile.linear(&of_warpgroup, thread);
     let emitter = &mut tile.emitter;
-    let address = emitter.compute(Opcode::Add, Type::Unsigned(32), &[operand.base, part]);
-    let address = emitter.compute(Opcode::And, Type::Bits(32), &[address, Immediate(ADDRESS_MASK)]);
-    let units = emitter.compute(Opcode::Shr, Type::Unsigned(32), &[address, Immediate(4)]);
+    let units = match operand.base_in_descriptor {
+        Some(base) => {
+            let part = descriptor_address(emitter, part);
+            emitter.compute(Opcode::Add, Type::Unsigned(32), &[base, part])
+        }
+        None => {
+            let address = emitter.compute(Opcode::Add, Type::Unsigned(32), &[operand.base, part]);
+            descriptor_address(emitter, address)
+        }
+    };
     let constant = descriptor(*row_bytes, *panel_bytes) + offset(outer, k) / 16;
     let low = emitter.offset(units, constant as u32 as usize);
     emitter.join([low, Immediate(constant >> 32)], 64)
+}
+
+/// An address in shared memory as a descriptor has it.
+pub fn descriptor_address(emitter: &mut Emitter, address: Operand) -> Operand {
+    let address = emitter.compute(Opcode::And, Type::Bits(32), &[address, Immediate(ADDRESS_MASK)]);
+    emitter.compute(Opcode::Shr, Type::Unsigned(32), &[address, Immediate(4)])
 }

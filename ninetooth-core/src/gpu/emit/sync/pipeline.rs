@@ -8,6 +8,7 @@
 //! Both sides go round the stages in order, and flip the parity that they wait for each time they wrap around.
 
 use super::{WORD, arrive_once_for_warp};
+use crate::gpu::emit::mma::wgmma::descriptor_address;
 use crate::gpu::emit::tile::TileEmitter;
 use crate::gpu::plan::smem::{MBARRIER_BYTES, Stages};
 use crate::gpu::plan::{KernelPlan, Pipeline};
@@ -30,9 +31,20 @@ pub struct PipelineState<'a> {
     /// The stage to acquire next, and the parity of the phase to wait for there.
     next: Register,
     parity: Register,
-    /// Where the side peeks: whether it has yet to see that phase end.
-    must_wait: Option<Register>,
+    /// If the side peeks.
+    peeked: Option<Peeked>,
     current: Stage,
+}
+
+/// What a peek leaves for the next acquire, so that little comes between one stage's last `wgmma` and the next one's first.
+#[derive(Clone, Copy)]
+struct Peeked {
+    /// Whether the stage was not full yet.
+    must_wait: Register,
+    /// As in [`Stage`].
+    tiles: Register,
+    full: Register,
+    in_descriptor: Register,
 }
 
 /// A stage that has been acquired.
@@ -40,10 +52,17 @@ pub struct PipelineState<'a> {
 struct Stage {
     tiles: Operand,
     full: Operand,
+    /// `tiles` as a matrix descriptor has it, if a peek has computed that.
+    in_descriptor: Option<Operand>,
     /// Of the phase that was waited for.
     parity: Operand,
     /// What the producers have asked TMA for.
     expected_bytes: Operand,
+}
+
+impl Stage {
+    const NONE: Stage =
+        Stage { tiles: ZERO, full: ZERO, in_descriptor: None, parity: ZERO, expected_bytes: ZERO };
 }
 
 /// Who arrives at "empty".
@@ -96,22 +115,35 @@ impl<'a> PipelineState<'a> {
     /// Producers start with parity 1, so that their first wait on each "empty" mbarrier passes.
     pub fn new(emitter: &mut Emitter, plan: &'a KernelPlan, index: usize, side: Side) -> Self {
         let pipeline = &plan.schedule.pipelines[index];
-        PipelineState {
+        let mut state = PipelineState {
             pipeline,
             stages: plan.outline.memory.pipelines[index],
             releasers: Releasers::of(plan, pipeline),
             side,
             next: emitter.variable(Class::B32, ZERO),
             parity: emitter.variable(Class::B32, Immediate((side == Side::Producer).into())),
-            must_wait: (side == Side::Consumer && pipeline.in_loop && plan.dots.wait_in_series())
-                .then(|| emitter.variable(Class::Predicate, TRUE)),
-            current: Stage { tiles: ZERO, full: ZERO, parity: ZERO, expected_bytes: ZERO },
+            peeked: None,
+            current: Stage::NONE,
+        };
+        if side == Side::Consumer && plan.dots.peek_at(pipeline) {
+            let [_, tiles, full] = state.next_stage(emitter);
+            let in_descriptor = descriptor_address(emitter, tiles);
+            let [tiles, full, in_descriptor] =
+                [tiles, full, in_descriptor].map(|first| emitter.variable(Class::B32, first));
+            let must_wait = emitter.variable(Class::Predicate, TRUE);
+            state.peeked = Some(Peeked { must_wait, tiles, full, in_descriptor });
         }
+        state
     }
 
     /// The address of the current stage's first tile.
     pub fn tiles(&self) -> Operand {
         self.current.tiles
+    }
+
+    /// That as a matrix descriptor has it, if it is known already.
+    pub fn tiles_in_descriptor(&self) -> Option<Operand> {
+        self.current.in_descriptor
     }
 
     /// The address of its "full" mbarrier.
@@ -124,16 +156,23 @@ impl<'a> PipelineState<'a> {
         let count = self.stages.count;
         let is_producer = self.side == Side::Producer;
         let emitter = &mut tile.emitter;
-        let [index, tiles, full] = self.next_stage(emitter);
+        let [index, mut tiles, mut full] = self.next_stage(emitter);
+        let (mut guard, mut in_descriptor) = (TRUE, None);
+        if let Some(peeked) = self.peeked {
+            // Copies, since the next peek comes while the stage is still in use.
+            let mut copy =
+                |register: Register| emitter.variable(Class::B32, register.into()).into();
+            guard = peeked.must_wait.into();
+            (tiles, full) = (copy(peeked.tiles), copy(peeked.full));
+            in_descriptor = Some(copy(peeked.in_descriptor));
+        }
         let awaited = emitter.offset(full, if is_producer { MBARRIER_BYTES } else { 0 });
-        let guard = self.must_wait.map_or(TRUE, Operand::from);
         // Producers are usually ahead, and their spinning would take issue slots from the consumers.
         tile.wait_for_phase_if(guard, awaited, self.parity.into(), is_producer);
-        self.must_wait.iter().for_each(|&must_wait| tile.emitter.assign(must_wait, TRUE));
 
         let emitter = &mut tile.emitter;
         let parity = emitter.variable(Class::B32, self.parity.into()).into();
-        self.current = Stage { tiles, full, parity, expected_bytes: ZERO };
+        self.current = Stage { tiles, full, in_descriptor, parity, expected_bytes: ZERO };
         let following = emitter.offset(index, 1);
         let wraps = emitter.compare(Comparison::Equal, WORD, following, Immediate(count as u64));
         let following = emitter.select(Class::B32, wraps, ZERO, following);
@@ -147,14 +186,19 @@ impl<'a> PipelineState<'a> {
         );
     }
 
-    /// Tests whether the next stage is full already.
+    /// Finds the next stage, and tests whether it is full already. If the plan peeks, it does so after each acquire.
     pub fn peek(&self, emitter: &mut Emitter) {
-        let [_, _, full] = self.next_stage(emitter);
+        let peeked = self.peeked.expect("the plan peeks at this pipeline");
+        let [_, tiles, full] = self.next_stage(emitter);
         let is_full = emitter.register(Class::Predicate);
         let test = Opcode::Transfer(Transfer::MbarrierPeek);
         emitter.emit(TRUE, test, Type::Predicate, &[is_full], &[full, self.parity.into()]);
         let is_not_full = emitter.not(is_full.into());
-        self.must_wait.iter().for_each(|&must_wait| emitter.assign(must_wait, is_not_full));
+        let in_descriptor = descriptor_address(emitter, tiles);
+        emitter.assign(peeked.must_wait, is_not_full);
+        emitter.assign(peeked.tiles, tiles);
+        emitter.assign(peeked.full, full);
+        emitter.assign(peeked.in_descriptor, in_descriptor);
     }
 
     /// Its number, and the addresses of its first tile and of its "full" mbarrier.

@@ -15,6 +15,14 @@ pub struct SharedTile {
     pub layout: Rc<SwizzledLayout>,
     pub dtype: DType,
     pub base: Operand,
+    /// That as a matrix descriptor has it, if it is known already.
+    pub base_in_descriptor: Option<Operand>,
+}
+
+impl SharedTile {
+    pub fn new(layout: Rc<SwizzledLayout>, dtype: DType, base: Operand) -> SharedTile {
+        SharedTile { layout, dtype, base, base_in_descriptor: None }
+    }
 }
 
 /// One instruction's worth of a spread.
