@@ -210,3 +210,8 @@ fn operators_without_dots_have_the_recorded_ptx() {
 fn operators_with_dots_have_the_recorded_ptx() {
     expect_file!["../data/recorded/dots.txt"].assert_eq(&hashes(with_dots()));
 }
+
+#[test]
+fn operators_of_models_have_the_recorded_ptx() {
+    expect_file!["../data/recorded/models.txt"].assert_eq(&hashes(of_models()));
+}
