@@ -17,6 +17,8 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 
+from turns import exchange
+
 CONTENDERS = ("plain", "ninetooth", "liger")
 ROUNDS = 5
 STEPS = 5
@@ -71,15 +73,6 @@ def serve(options: argparse.Namespace) -> None:
             print(json.dumps(one_round()), file=answers, flush=True)
 
 
-def ask(contender: "subprocess.Popen[str]") -> Figures:
-    assert contender.stdin and contender.stdout
-    print(file=contender.stdin, flush=True)
-    answer = contender.stdout.readline()
-    if not answer:
-        raise SystemExit("a contender gave no figures")
-    return dict(json.loads(answer))
-
-
 def main() -> None:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
@@ -97,7 +90,10 @@ def main() -> None:
 
     with ExitStack() as stack:
         running = {name: stack.enter_context(start(name)) for name in CONTENDERS}
-        _, *rounds = [{name: ask(own) for name, own in running.items()} for _ in range(1 + ROUNDS)]
+        _, *rounds = [
+            {name: json.loads(exchange(own, name)) for name, own in running.items()}
+            for _ in range(1 + ROUNDS)
+        ]
     for contender in CONTENDERS:
         medians = {
             key: statistics.median(own[contender][key] for own in rounds)
